@@ -1,0 +1,1 @@
+"""Run an LLM across CPU threads, GPUs and machines."""

@@ -1,0 +1,1 @@
+"""Compiles a graph for one device and replays it."""

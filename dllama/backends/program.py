@@ -1,0 +1,58 @@
+"""What every backend makes of a graph."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from dllama.graph.blocks import Bytes, Floats
+from dllama.graph.step import Candidates, Routing, Step
+
+PIECE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    name: str
+    kind: Literal["discrete", "integrated", "software"]
+    memory_bytes: int
+    free_bytes: int
+    tiers: tuple[str, ...]  # the shader tiers that it can run, best first
+
+
+class Program(Protocol):
+    """Load each weight once; then, per step: `begin`, and `submit` and a collect for each segment.
+
+    One thread calls at a time. Returned arrays may be views that the next `begin` or `submit`
+    overwrites. A lost device or a failed allocation raises DllamaError.
+    """
+
+    device: str  # for people: "cpu (avx512-vnni, 4 threads)", "vulkan:0 (NVIDIA H100)"
+    weight_bytes: int  # what the weights really take there
+
+    def load(self, name: str, expert: int, first_row: int, raw: Bytes) -> None:
+        """Takes a piece of a weight: [rows, row bytes] in the file's block layout.
+
+        `first_row` counts from the slice's start, and is a multiple of PIECE_ROWS. `raw` may be
+        read-only, unaligned and strided between rows, and is gone after the call.
+        """
+
+    def begin(self, step: Step) -> None:
+        """Starts a step, growing scratch buffers and the KV cache if it needs more."""
+
+    def submit(self, segment: int, x: Floats, routing: Routing | None = None) -> None:
+        """Copies x [rows, width] to the segment's input and starts it. A CPU also finishes it."""
+
+    def collect(self) -> Floats:
+        """Waits for the submitted segment, and returns its output [rows, width]."""
+
+    def collect_candidates(self) -> Candidates | None:
+        """Waits for a segment that ends in a Head. None if the step asked for no candidates."""
+
+    def logits(self) -> Floats:
+        """The whole logits [wanted, head rows] of the step, after `collect_candidates`."""
+
+    def profile(self, enabled: bool) -> dict[str, float]:
+        """Returns the seconds timed by kind of work since the last call; sets whether to go on."""
+
+    def close(self) -> None:
+        """Frees the device's memory and threads. Safe to call twice, and after a failure."""

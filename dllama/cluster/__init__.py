@@ -1,0 +1,1 @@
+"""The root, its workers and the messages between them."""

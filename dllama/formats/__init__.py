@@ -1,0 +1,1 @@
+"""Model files, opened as one kind of checkpoint."""

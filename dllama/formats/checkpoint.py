@@ -1,0 +1,49 @@
+"""What every model file is opened as."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from dllama.graph.blocks import FORMATS, Bytes
+from dllama.graph.config import ModelConfig
+from dllama.graph.names import Shape
+from dllama.graph.ops import Weight
+from dllama.text.tokenizer import Tokenizer
+
+
+class Tensor(Protocol):
+    @property
+    def format(self) -> str: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def read(self, expert: int, start: int, stop: int) -> Bytes:
+        """Rows start to stop, as [rows, row bytes]: if possible, a view of the mapped file."""
+
+    def release(self, expert: int, start: int, stop: int) -> None:
+        """Says that those rows were copied, so they need not stay resident."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    config: ModelConfig
+    tensors: dict[str, Tensor]  # exactly those of names.tensor_shapes(config)
+    # Lazy, so that it can be built while the weights load. None: the model has no vocabulary.
+    load_tokenizer: Callable[[], Tokenizer] | None
+    choosable: int  # the tokenizer's size, or config.vocab without one
+
+    def pieces(self, weight: Weight, rows: int) -> Iterator[tuple[int, int, Bytes]]:
+        """A weight's slice as (expert, first row, bytes), each valid until the next is taken."""
+        tensor, block = self.tensors[weight.name], FORMATS[weight.format]
+        columns = slice(block.row_bytes(weight.columns.start), block.row_bytes(weight.columns.stop))
+        for expert in range(weight.experts):
+            for start in range(weight.rows.start, weight.rows.stop, rows):
+                stop = min(start + rows, weight.rows.stop)
+                yield (
+                    expert,
+                    start - weight.rows.start,
+                    tensor.read(expert, start, stop)[:, columns],
+                )
+                tensor.release(expert, start, stop)

@@ -1,0 +1,109 @@
+"""Models of random weights, for benchmarks and tests. They take next to no memory or time."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from dllama.formats.checkpoint import Checkpoint, Tensor
+from dllama.graph import names
+from dllama.graph.blocks import FORMATS, Bytes, dequantize, quantize
+from dllama.graph.config import ModelConfig, RopeConfig
+from dllama.graph.names import Shape
+
+_POOL_BLOCKS = 100_003  # prime, so that rows repeat only after this many
+
+
+def _llama_shape(dim: int, hidden: int, layers: int) -> ModelConfig:
+    head_dim = dim // 32
+    return ModelConfig(
+        family="llama",
+        dim=dim,
+        hidden=hidden,
+        layers=layers,
+        heads=32,
+        kv_heads=8,
+        head_dim=head_dim,
+        vocab=128256,
+        context=131072,
+        rope=RopeConfig(theta=500000.0, dims=head_dim, interleaved=True),
+    )
+
+
+SHAPES = {"1b": _llama_shape(2048, 8192, 16), "8b": _llama_shape(4096, 14336, 32)}
+
+
+def random_rows(
+    rng: np.random.Generator, format_name: str, rows: int, columns: int, deviation: float
+) -> Bytes:
+    """[rows, row bytes] of values around zero. Quantised blocks use every code and sub-scale."""
+    block = FORMATS[format_name]
+    if not block.quantized:
+        return quantize(rng.normal(0, deviation, (rows, columns)).astype(np.float32), format_name)
+    count = rows * columns // block.block_values
+    blocks = rng.integers(0, 256, (count, block.block_bytes), np.uint8)
+    scales = rng.uniform(0.5, 1.5, (count, 2)) * rng.choice([-1, 1], (count, 2))
+
+    def write_scales(factor: float) -> None:
+        for index, offset in enumerate(block.scale_offsets):
+            halves = (scales[:, index, None] * factor).astype(np.float16)
+            blocks[:, offset : offset + 2] = halves.view(np.uint8)
+
+    write_scales(1.0)
+    write_scales(deviation / float(dequantize(blocks[:256], format_name).std()))
+    return blocks.reshape(rows, -1)
+
+
+@cache
+def _pool(format_name: str, columns: int) -> Bytes:
+    block = FORMATS[format_name]
+    values = _POOL_BLOCKS * block.block_values
+    rng = np.random.default_rng(columns)
+    return random_rows(rng, format_name, 1, values, columns**-0.5).ravel()
+
+
+@dataclass(frozen=True)
+class _RandomTensor:
+    """Cycles through a pool of random blocks, from a place that its name picks."""
+
+    name: str
+    format: str
+    shape: Shape
+
+    def read(self, expert: int, start: int, stop: int) -> Bytes:
+        block, (rows, columns, _) = FORMATS[self.format], self.shape
+        seed = zlib.crc32(self.name.encode())
+        if rows == 1:
+            mean = 0.0 if self.name.endswith("bias") else 1.0
+            values = np.random.default_rng(seed).normal(mean, 0.1, (1, columns))
+            return values.astype(np.float32).view(np.uint8)
+        pool, row_bytes = _pool(self.format, columns), block.row_bytes(columns)
+        first = (seed * block.block_bytes + (expert * rows + start) * row_bytes) % len(pool)
+        result = np.empty((stop - start) * row_bytes, np.uint8)
+        filled = 0
+        while filled < len(result):
+            run = pool[first : first + len(result) - filled]
+            result[filled : filled + len(run)] = run
+            filled, first = filled + len(run), 0
+        return result.reshape(-1, row_bytes)
+
+    def release(self, expert: int, start: int, stop: int) -> None:
+        """Nothing is resident."""
+
+
+def random_checkpoint(
+    name: str, config: ModelConfig, matrix_format: str | Callable[[str], str]
+) -> Checkpoint:
+    """`matrix_format` is one block format, or gives one for each tensor name."""
+    tensors: dict[str, Tensor] = {}
+    for tensor, shape in names.tensor_shapes(config).items():
+        if shape.rows == 1 or "ffn_gate_inp" in tensor:
+            format_name = "f32"
+        else:
+            format_name = matrix_format if isinstance(matrix_format, str) else matrix_format(tensor)
+        tensors[tensor] = _RandomTensor(tensor, format_name, shape)
+    if config.tied_embeddings:
+        tensors[names.HEAD] = tensors[names.EMBEDDING]
+    return Checkpoint(name, config, tensors, None, config.vocab)

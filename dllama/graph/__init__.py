@@ -1,0 +1,1 @@
+"""The shared vocabulary: block formats, model configs, shards, ops and steps."""

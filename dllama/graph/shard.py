@@ -1,0 +1,35 @@
+"""The part of a model that one device holds."""
+
+from msgspec import Struct
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A half-open range that can travel in a message."""
+
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __contains__(self, index: int) -> bool:
+        return self.start <= index < self.stop
+
+    def scaled(self, factor: int) -> "Span":
+        return Span(self.start * factor, self.stop * factor)
+
+    def covering(self, size: int) -> "Span":
+        """The groups of `size` that this span touches."""
+        first = self.start // size
+        return Span(first, -(-self.stop // size) if self else first)
+
+
+EMPTY = Span(0, 0)
+
+
+class Shard(Struct, frozen=True):
+    layers: Span
+    heads: Span  # query heads; the KV heads that they need come along
+    channels: Span  # feed-forward channels, on whole quantisation blocks
+    vocab: Span  # rows of the output head; empty unless the shard has the last layer
+    meets: bool  # other shards hold the rest of these layers

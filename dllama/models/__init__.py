@@ -1,0 +1,1 @@
+"""Turns a config and a shard into ops."""

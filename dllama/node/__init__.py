@@ -1,0 +1,1 @@
+"""One machine's shards, run together."""

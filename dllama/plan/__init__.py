@@ -1,0 +1,1 @@
+"""Decides which device holds what. Pure functions."""

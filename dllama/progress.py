@@ -1,0 +1,38 @@
+"""Progress bars on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+_QUIET_SECONDS = 0.5  # quick work shows no bar, and does not pay for importing one
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that counts finished work. Without a terminal, the bar prints once."""
+    started, done = time.monotonic(), 0
+    show: Callable[[int], None] | None = None
+
+    def advance(amount: int) -> None:
+        nonlocal done, show
+        done += amount
+        if show is None and time.monotonic() - started > _QUIET_SECONDS:
+            show = stack.enter_context(_bar(label, total))
+        if show:
+            show(done)
+
+    with ExitStack() as stack:
+        yield advance
+
+
+@contextmanager
+def _bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    console = Console(file=sys.stderr)
+    with Progress(console=console, transient=console.is_terminal, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(label), total=total)
+        yield lambda done: bar.update(task, completed=done)
