@@ -7,3 +7,22 @@ class DllamaError(Exception):
 
 class UsageError(DllamaError, ValueError):
     """A mistake in what the user gave: a flag, a file, a prompt. The command exits with 2."""
+
+
+class ContextFull(UsageError):
+    """A prompt that is longer than the context."""
+
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(
+            f"the prompt has {tokens} tokens but the context holds {context}; "
+            "shorten it, or raise --max-seq-len"
+        )
+        self.tokens, self.context = tokens, context
+
+
+class WorkerLost(DllamaError):
+    """A worker that died, froze or was cut off. The engine recovers from this one."""
+
+    def __init__(self, address: str, reason: str) -> None:
+        super().__init__(f"worker {address} {reason}")
+        self.address = address

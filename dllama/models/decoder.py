@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from dllama.graph import names
 from dllama.graph.blocks import FORMATS
-from dllama.graph.config import ModelConfig, Positions
+from dllama.graph.config import Count, ModelConfig, Positions
 from dllama.graph.names import in_layer
 from dllama.graph.ops import (
     Add,
@@ -24,6 +24,7 @@ from dllama.graph.ops import (
     Weight,
 )
 from dllama.graph.shard import Shard, Span
+from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
 from dllama.models.rope import build_rope
 
 RESIDUAL, PARTIAL = "residual", "partial"
@@ -38,6 +39,17 @@ class ModelSpec(Struct, frozen=True):
     choosable: int  # ids from here on only pad the vocabulary
     activations: FloatType = "f32"
     kv_type: FloatType = "f16"
+    sequences: Count = 1  # how many full contexts the KV cache may grow to
+
+    @property
+    def pages(self) -> int:
+        return self.sequences * -(-self.context // PAGE_POSITIONS)
+
+    @property
+    def window_pages(self) -> int:
+        """A sequence needs its window, one step's rows, and a part page at each end."""
+        per_sequence = (self.config.window + MAX_STEP_ROWS) // PAGE_POSITIONS + 3
+        return min(self.pages, self.sequences * per_sequence) if self.config.windowed_layers else 0
 
     def block_values(self, role: str) -> int:
         """The largest block among the tensors of a role: their columns are cut on its multiples."""
