@@ -1,0 +1,164 @@
+"""Plain text to ids, by the `tokenizers` and `sentencepiece` libraries, each built when needed."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+from dllama.errors import UsageError
+from dllama.text.pretokenizers import Json
+from dllama.text.vocabulary import (
+    BYTE,
+    BYTE_TOKENS,
+    NORMAL,
+    SPACE,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    Vocabulary,
+    merges_from_ranks,
+)
+
+if TYPE_CHECKING:
+    from tokenizers import CompiledTokenizer
+
+Merge = str | Sequence[str]  # "left right", or the two apart
+
+# Compiling a whole vocabulary takes far longer than a short prompt's first token. So the first
+# few short texts each get a tokenizer of only the tokens that occur in them.
+SHORT_TEXT = 4096
+SHORT_TEXTS = 4
+
+
+class Encoder(Protocol):
+    matches_user_defined: bool  # whether it finds those tokens itself
+
+    def encode(self, texts: Sequence[str], at_start: bool) -> list[list[int]]:
+        """Encodes the texts between added tokens; `at_start` if nothing precedes the first."""
+
+
+class BytePairs:
+    """BPE with a merge list, behind the normaliser and pre-tokeniser of a tokenizer.json."""
+
+    matches_user_defined = False
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        pipeline: Json,
+        merges: Sequence[Merge] | None,
+        space_at_start: bool = False,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._pipeline = pipeline
+        self._merges = merges  # None: the ids are the ranks
+        self._space_at_start = space_at_start
+        self._short_texts_left = SHORT_TEXTS
+
+    def encode(self, texts: Sequence[str], at_start: bool) -> list[list[int]]:
+        if at_start and self._space_at_start and not texts[0].startswith((" ", SPACE)):
+            texts = [" " + texts[0], *texts[1:]]
+        if self._short_texts_left > 0 and sum(map(len, texts)) <= SHORT_TEXT:
+            self._short_texts_left -= 1
+            compiled = self._compile_for(texts)
+        else:
+            self._short_texts_left = 0
+            compiled = self._whole
+        return [compiled.encode(text).ids for text in texts]
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        tokens = self._vocabulary.tokens
+        ids = dict(zip(tokens, range(self._vocabulary.size), strict=False))
+        for text in self._vocabulary.control.keys() - {self._pipeline["model"].get("unk_token")}:
+            ids.pop(text, None)
+        return ids
+
+    @cached_property
+    def _whole(self) -> "CompiledTokenizer":
+        return self._compile(self._ids, self._merges)
+
+    @cached_property
+    def _alphabet(self) -> tuple[dict[str, int], "CompiledTokenizer"]:
+        """The smallest tokens, and a tokenizer that merges nothing."""
+        ids = {text: token for text, token in self._ids.items() if len(text) == 1}
+        others = (*BYTE_TOKENS, self._pipeline["model"].get("unk_token"))
+        ids |= {text: self._ids[text] for text in others if text in self._ids}
+        return ids, self._compile(ids, [])
+
+    def _compile_for(self, texts: Sequence[str]) -> "CompiledTokenizer":
+        """A merge can only apply if its result occurs in the text, so this changes no id."""
+        alphabet, speller = self._alphabet
+        tokens = self._vocabulary.tokens
+        spelled = "".join(tokens[token] for text in texts for token in speller.encode(text).ids)
+        occurring = {text: token for text, token in self._ids.items() if text in spelled}
+        return self._compile(alphabet | occurring, self._merges)
+
+    def _compile(self, ids: dict[str, int], merges: Sequence[Merge] | None) -> "CompiledTokenizer":
+        from tokenizers import Tokenizer
+
+        pairs = merges_from_ranks(ids) if merges is None else _merges_within(ids, merges)
+        model = self._pipeline["model"] | {"vocab": ids, "merges": list(pairs)}
+        document = {"version": "1.0", "added_tokens": [], **self._pipeline, "model": model}
+        try:
+            editable: Any = Tokenizer.from_str(msgspec.json.encode(document).decode())
+            # Before version 1.0 the library has no separate step to compile.
+            compiled: CompiledTokenizer = getattr(editable, "compile", lambda: editable)()
+        except ValueError as error:
+            raise UsageError(f"the tokenizer is not valid: {error}") from None
+        return compiled
+
+
+def _merges_within(ids: dict[str, int], merges: Sequence[Merge]) -> Iterable[Sequence[str]]:
+    for merge in merges:
+        left, right = merge.partition(" ")[::2] if isinstance(merge, str) else merge
+        if left + right in ids and left in ids and right in ids:
+            yield left, right
+
+
+class SentencePieces:
+    """SentencePiece's BPE, which merges by score and falls back on byte tokens."""
+
+    matches_user_defined = True
+
+    def __init__(self, vocabulary: Vocabulary, space_after_control: bool = True) -> None:
+        self._vocabulary = vocabulary
+        self._space_after_control = space_after_control
+
+    def encode(self, texts: Sequence[str], at_start: bool) -> list[list[int]]:
+        processor, ids = self._model
+        spaced = (self._spaced(text, at_start and i == 0) for i, text in enumerate(texts))
+        return [[ids[piece] for piece in processor.encode(text)] for text in spaced]
+
+    def _spaced(self, text: str, at_start: bool) -> str:
+        wanted = at_start or (self._space_after_control and not text.startswith(" "))
+        return " " + text if wanted and self._vocabulary.space_prefix else text
+
+    @cached_property
+    def _model(self) -> tuple[Any, list[int]]:
+        """A processor, and our id for each of its pieces: it refuses duplicate and empty ones."""
+        from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
+
+        vocabulary = self._vocabulary
+        model = sentencepiece_model_pb2.ModelProto()
+        model.pieces.add(piece="<unk>", type=UNKNOWN)
+        ids = {"<unk>": vocabulary.added.get("<unk>", 0)}
+        for token in range(vocabulary.size):
+            text, kind = vocabulary.tokens[token], vocabulary.types[token]
+            if kind == UNUSED or not text or "\0" in text or text in vocabulary.control:
+                continue
+            if kind == USER_DEFINED:
+                text = text.replace(" ", SPACE)
+            if text not in ids:
+                ids[text] = token
+                kind = kind if kind in (BYTE, USER_DEFINED) else NORMAL
+                model.pieces.add(piece=text, score=vocabulary.scores[token], type=kind)
+        model.trainer_spec.model_type = model.trainer_spec.BPE
+        model.trainer_spec.byte_fallback = BYTE in vocabulary.types
+        model.normalizer_spec.add_dummy_prefix = False
+        model.normalizer_spec.remove_extra_whitespaces = False
+        try:
+            return SentencePieceProcessor(model_proto=model.SerializeToString()), [*ids.values()]
+        except RuntimeError as error:
+            raise UsageError(f"the tokenizer is not valid: {str(error).strip()}") from None

@@ -1,0 +1,129 @@
+"""A vocabulary as plain data: what every tokenizer file is read as and written from."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from dllama.errors import UsageError
+from dllama.text.pretokenizers import find_pretokenizer
+
+# Token types, numbered as in GGUF and SentencePiece.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+SPACE = "▁"  # how SentencePiece spells a space
+MAX_TOKENS = 1 << 22
+
+# Added tokens of these shapes structure a conversation, whatever type their file gives them.
+MARKER = re.compile(
+    r"<[|｜].+[|｜]>|</?s>|<(bos|eos|pad|unk|start_of_turn|end_of_turn)>"
+    r"|\[/?(INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_RESULTS|control_\d+)\]"
+)
+_PADDING = re.compile(r"\[PAD\d+\]")
+
+# GPT-2 spells every byte as a printable character: itself if it is one, else from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_LETTER_OF_BYTE = {byte: chr(byte) for byte in _PRINTABLE} | {
+    byte: chr(0x100 + index) for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in _LETTER_OF_BYTE.items()}
+BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    model: Literal["llama", "gpt2"]  # GGUF's names for SentencePiece and byte-level BPE
+    tokens: Sequence[str]  # in the model's own spelling; added tokens are literal text
+    types: Sequence[int]
+    scores: Sequence[float] = ()  # SentencePiece: the higher, the sooner a piece is merged
+    merges: Sequence[str] = ()  # byte-level: "left right"; with none, ids are the ranks
+    pre: str | None = None  # byte-level: the pre-tokeniser's name in GGUF
+    bos_id: int | None = None
+    end_ids: tuple[int, ...] = ()  # the first is the one that templates call eos_token
+    add_bos: bool = False
+    space_prefix: bool = False  # SentencePiece puts a space before the text
+    chat_template: str | None = None
+    stop_strings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        count = len(self.tokens)
+        if not 0 < count <= MAX_TOKENS:
+            raise UsageError(f"the tokenizer has {count} tokens; expected 1 to {MAX_TOKENS}")
+        if len(self.types) != count:
+            raise UsageError(f"the tokenizer has {count} tokens but {len(self.types)} token types")
+        if self.model == "llama" and len(self.scores) != count:
+            raise UsageError(f"the tokenizer has {count} tokens but {len(self.scores)} scores")
+        if not set(self.types) <= set(range(NORMAL, BYTE + 1)):
+            raise UsageError("the tokenizer has a token of unknown type")
+        for token in (self.bos_id, *self.end_ids):
+            if token is not None and not 0 <= token < count:
+                raise UsageError(f"the tokenizer has {count} tokens but names token {token}")
+        if self.pre is not None:
+            find_pretokenizer(self.pre)
+
+    @cached_property
+    def size(self) -> int:
+        """The number of ids in use: converters pad a vocabulary to the embedding's rows."""
+        size = len(self.tokens)
+        while size > 1 and self.types[size - 1] != NORMAL:
+            if not _PADDING.fullmatch(self.tokens[size - 1]):
+                break
+            size -= 1
+        return size
+
+    @cached_property
+    def added(self) -> dict[str, int]:
+        """The tokens that are matched in a text before any merging."""
+        kinds = (UNKNOWN, CONTROL, USER_DEFINED)
+        ids = {token for token, kind in enumerate(self.types[: self.size]) if kind in kinds}
+        ids.update(self._ends_and_bos)
+        return {self.tokens[i]: i for i in sorted(ids, reverse=True) if self.tokens[i]}
+
+    @cached_property
+    def control(self) -> dict[str, int]:
+        """The added tokens that print nothing, and that a user's text must not produce."""
+        return {
+            text: token
+            for text, token in self.added.items()
+            if self.types[token] in (UNKNOWN, CONTROL)
+            or token in self._ends_and_bos
+            or MARKER.fullmatch(text)
+        }
+
+    @cached_property
+    def _ends_and_bos(self) -> set[int]:
+        # A model may declare ordinary text, such as a line break, as its end. That stays text.
+        declared = {token for token in (self.bos_id, *self.end_ids) if token is not None}
+        return {token for token in declared if self.tokens[token].startswith(("<", "["))}
+
+    def spelling(self, token: int) -> bytes:
+        """The bytes of text that a token stands for."""
+        text = self.tokens[token]
+        if self.model == "llama":
+            if self.types[token] == BYTE and text in BYTE_TOKENS:
+                return BYTE_TOKENS[text]
+            return (text if text in self.control else text.replace(SPACE, " ")).encode()
+        return from_letters(text) if self.types[token] == NORMAL else text.encode()
+
+    def merge_list(self) -> Sequence[str]:
+        """The merges of a byte-level vocabulary, derived from its ranks if it stores none."""
+        ranks = {text: i for i, text in enumerate(self.tokens) if self.types[i] == NORMAL}
+        return self.merges or [" ".join(pair) for pair in merges_from_ranks(ranks)]
+
+
+def to_letters(data: bytes) -> str:
+    """Bytes in GPT-2's printable alphabet."""
+    return data.decode("latin-1").translate(_LETTER_OF_BYTE)
+
+
+def from_letters(text: str) -> bytes:
+    return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in text)
+
+
+def merges_from_ranks(ranks: dict[str, int]) -> Iterable[tuple[str, str]]:
+    """Every way to join two tokens into a third, in the order of the third's rank."""
+    for text in sorted(ranks, key=ranks.__getitem__):
+        cuts = (cut for cut in range(1, len(text)) if text[:cut] in ranks and text[cut:] in ranks)
+        pairs = [(text[:cut], text[cut:]) for cut in cuts]
+        yield from sorted(pairs, key=lambda pair: max(ranks[pair[0]], ranks[pair[1]]))
