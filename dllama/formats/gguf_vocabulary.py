@@ -19,6 +19,7 @@ T = TypeVar("T")
 # under this key; in any other file the usual ones are known by their text.
 _ALL_ENDS = "tokenizer.dllama.end_token_ids"
 _STOP_STRINGS = "tokenizer.dllama.stop_strings"
+_SPACE_AFTER_CONTROL = "tokenizer.dllama.space_after_control"
 _END_KEYS = tuple(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
 _USUAL_ENDS = (
     "<|eot_id|>",
@@ -68,7 +69,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
         types[token] = CONTROL  # early converters left them as ordinary tokens
     ends = get(_ALL_ENDS, list[int])
     if ends is None:
-        declared = (token for key in _END_KEYS if (token := token_id(key)) is not None)
+        declared = (end for end in map(token_id, _END_KEYS) if end is not None)
         ends = [*declared, *(found[text] for text in _USUAL_ENDS if text in found)]
 
     byte_level = model == "gpt2"
@@ -89,6 +90,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
         end_ids=tuple(dict.fromkeys(ends)),
         add_bos=add_bos,
         space_prefix=not byte_level and get("tokenizer.ggml.add_space_prefix", bool) is not False,
+        space_after_control=get(_SPACE_AFTER_CONTROL, bool) is not False,
         chat_template=template,
         stop_strings=tuple(get(_STOP_STRINGS, list[str]) or ()),
     )
@@ -112,6 +114,7 @@ def write_vocabulary(writer: "GGUFWriter", vocabulary: Vocabulary, rows: int) ->
     else:
         writer.add_token_scores([*map(float, vocabulary.scores[:kept]), *[0.0] * len(padding)])
         writer.add_add_space_prefix(vocabulary.space_prefix)
+        writer.add_bool(_SPACE_AFTER_CONTROL, vocabulary.space_after_control)
     if "<unk>" in vocabulary.control:
         writer.add_unk_token_id(vocabulary.control["<unk>"])
     if vocabulary.bos_id is not None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from dllama.errors import UsageError
 from dllama.storage import replacing
 from dllama.text.pretokenizers import guess_pretokenizer
+from dllama.text.templates import wrapping
 from dllama.text.vocabulary import (
     BYTE,
     BYTE_TOKENS,
@@ -123,18 +124,9 @@ def _read_header(cursor: _Cursor) -> _Header:
     elif count := values.get(Key.TEMPLATE, 0):
         if count != 6:
             raise UsageError(f"its chat template has {count} parts instead of 6")
-        *parts, stop = [cursor.text(size) for size in cursor.ints(6)]
-        header.template, header.stops = _template_from_parts(*map(ascii, parts)), [stop]
+        start, role_start, role_end, end, prompt, stop = map(cursor.text, cursor.ints(6))
+        header.template, header.stops = wrapping(start + role_start, role_end, end, prompt), [stop]
     return header
-
-
-def _template_from_parts(start: str, role_start: str, role_end: str, end: str, prompt: str) -> str:
-    """Version 0's five quoted strings as Jinja."""
-    message = f"{start} + {role_start} + m.role + {role_end} + m.content + {end}"
-    return (
-        "{% for m in messages %}{{ " + message + " }}{% endfor %}"
-        "{% if add_generation_prompt %}{{ " + prompt + " }}{% endif %}"
-    )
 
 
 def _read_records(cursor: _Cursor, count: int | None) -> tuple[list[bytes], list[float]]:
@@ -164,7 +156,7 @@ def _interpret(header: _Header, pieces: list[bytes], scores: list[float]) -> Voc
         raise UsageError(f"it has {len(pieces)} tokens but names token {max(declared)}")
     for token in declared:
         pieces[token] = pieces[token].strip(b"\n") or pieces[token]  # once stored as "\n<s>\n"
-    ranked = all(score == -token for token, score in enumerate(scores))
+    ranked = 2 * sum(score == -token for token, score in enumerate(scores)) > len(scores)
     byte_level = ranked and b"<0x00>" not in pieces
     if byte_level:
         tokens, types = _byte_level_tokens(pieces, declared)

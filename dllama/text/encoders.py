@@ -122,9 +122,8 @@ class SentencePieces:
 
     matches_user_defined = True
 
-    def __init__(self, vocabulary: Vocabulary, space_after_control: bool = True) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._space_after_control = space_after_control
 
     def encode(self, texts: Sequence[str], at_start: bool) -> list[list[int]]:
         processor, ids = self._model
@@ -132,7 +131,7 @@ class SentencePieces:
         return [[ids[piece] for piece in processor.encode(text)] for text in spaced]
 
     def _spaced(self, text: str, at_start: bool) -> str:
-        wanted = at_start or (self._space_after_control and not text.startswith(" "))
+        wanted = at_start or (self._vocabulary.space_after_control and not text.startswith(" "))
         return " " + text if wanted and self._vocabulary.space_prefix else text
 
     @cached_property
@@ -141,7 +140,7 @@ class SentencePieces:
         from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
         vocabulary = self._vocabulary
-        model = sentencepiece_model_pb2.ModelProto()
+        model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         model.pieces.add(piece="<unk>", type=UNKNOWN)
         ids = {"<unk>": vocabulary.added.get("<unk>", 0)}
         for token in range(vocabulary.size):

@@ -121,6 +121,7 @@ def read_tokenizer_json(folder: Path) -> Tokenizer:
         bos_id=first,
         add_bos=first is not None,
         space_prefix=bool(schemes & {"first", "always"}),
+        space_after_control="first" not in schemes,
     )
     vocabulary = _configured(vocabulary, folder, _read(folder / "tokenizer_config.json", _Settings))
     options = ("type", "unk_token", "fuse_unk", "byte_fallback", "ignore_merges")
@@ -152,10 +153,10 @@ def read_tokenizer_model(folder: Path) -> Tokenizer:
         add_bos=True,
         space_prefix=model.normalizer_spec.add_dummy_prefix
         and settings.add_prefix_space is not False,
+        space_after_control=bool(settings.legacy),
     )
     vocabulary = _configured(vocabulary, folder, settings)
-    encoder = SentencePieces(vocabulary, space_after_control=settings.legacy is not False)
-    return Tokenizer(vocabulary, encoder, *_strippers(added))
+    return Tokenizer(vocabulary, SentencePieces(vocabulary), *_strippers(added))
 
 
 def storable(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
@@ -186,10 +187,10 @@ def _open_tokenizer_json(path: Path) -> tuple[_TokenizerJson, dict[str, int]]:
 
 
 def _open_tokenizer_model(path: Path) -> Any:
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from sentencepiece import sentencepiece_model_pb2
 
-    model = sentencepiece_model_pb2.ModelProto()
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     try:
         model.ParseFromString(path.read_bytes())
     except DecodeError:
@@ -260,7 +261,9 @@ def _configured(vocabulary: Vocabulary, folder: Path, settings: _Settings) -> Vo
     configs = [_read(folder / name, _Ids) for name in ("generation_config.json", "config.json")]
     configs += [config.text_config for config in configs if config.text_config]
     starts = [*(find(file.bos_token) for file in named), vocabulary.bos_id]
-    starts += [config.bos_token_id for config in configs]
+    add_bos = vocabulary.add_bos if settings.add_bos_token is None else settings.add_bos_token
+    if add_bos:  # Qwen's config names a BOS that its tokenizer does not have
+        starts += [config.bos_token_id for config in configs]
     ends = [find(file.eos_token) for file in named]
     for declared in (config.eos_token_id for config in configs):
         ends += declared if isinstance(declared, list) else [declared]
@@ -268,7 +271,7 @@ def _configured(vocabulary: Vocabulary, folder: Path, settings: _Settings) -> Vo
         vocabulary,
         bos_id=next(iter(valid(starts)), None),
         end_ids=tuple(valid([*ends, *vocabulary.end_ids])),
-        add_bos=vocabulary.add_bos if settings.add_bos_token is None else settings.add_bos_token,
+        add_bos=add_bos,
         chat_template=_chat_template(folder, settings),
     )
 

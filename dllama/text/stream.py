@@ -37,12 +37,12 @@ class TextStream:
         if stop := self._any_stop.search(text):
             self.stopped = True
             return text[: stop.start()]
-        end = len(text) if last else unfinished_match(text, self._stops)
+        end = len(text) if last else _unfinished_match(text, self._stops)
         self._held = text[end:]
         return text[:end]
 
 
-def unfinished_match(text: str, wanted: Sequence[str]) -> int:
+def _unfinished_match(text: str, wanted: Sequence[str]) -> int:
     """Where the longest tail of a text that begins a wanted string starts; else its length."""
     earliest = max(0, len(text) - max(map(len, wanted), default=0))
     for start in range(earliest, len(text)):

@@ -43,6 +43,7 @@ class Vocabulary:
     end_ids: tuple[int, ...] = ()  # the first is the one that templates call eos_token
     add_bos: bool = False
     space_prefix: bool = False  # SentencePiece puts a space before the text
+    space_after_control: bool = True  # and another after each control token
     chat_template: str | None = None
     stop_strings: tuple[str, ...] = ()
 

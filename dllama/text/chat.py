@@ -1,0 +1,121 @@
+"""A conversation as the token ids that a model was trained to see."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dllama.errors import UsageError
+from dllama.text.files import read_text
+from dllama.text.templates import TEMPLATES
+from dllama.text.tokenizer import Tokenizer, any_of
+
+Message = Mapping[str, Any]
+
+_NAMES = ", ".join(TEMPLATES)
+_RARE_LETTERS = 0x20000  # printable, so that repr() and JSON leave them as they are
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
+        from dllama.text.sandbox import compile_template
+
+        source = template_source(override) if override else tokenizer.chat_template
+        if not source:
+            raise UsageError(
+                f"the model has no chat template; give --chat-template a file or one of {_NAMES}"
+            )
+        self._tokenizer = tokenizer
+        self._source = source
+        self._template = compile_template(source)
+        vocabulary = tokenizer.vocabulary
+        named = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(vocabulary.end_ids), None)}
+        self._variables = {name: vocabulary.tokens[i] for name, i in named.items() if i is not None}
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **variables: Any,
+    ) -> list[int]:
+        """Only the template's own text yields control tokens: in a message they stay text."""
+        from dllama.text.sandbox import render
+
+        given = {"messages": _checked(messages), "tools": tools, "documents": None, **variables}
+        texts = [self._source]
+        _map_strings(texts.append, given)
+        escaper = _Escaper(self._tokenizer.vocabulary.control, "".join(texts))
+        own = {**self._variables, "add_generation_prompt": add_generation_prompt}
+        text = render(self._template, own | _map_strings(escaper.escape, given))
+        if not text:
+            raise UsageError("the chat template makes no text of this conversation")
+        ids = self._tokenizer.encode(text, escapes=escaper.restoring)
+        while ids[:2] == [self._tokenizer.bos_id] * 2:
+            del ids[0]
+        return ids
+
+
+def template_source(name_or_file: str) -> str:
+    if source := TEMPLATES.get(name_or_file.strip().lower()):
+        return source
+    if not Path(name_or_file).expanduser().exists():
+        raise UsageError(
+            f"the chat template {name_or_file!r} is neither a file nor one of {_NAMES}"
+        )
+    source = read_text(name_or_file)
+    if "messages" not in source:
+        raise UsageError(f"{name_or_file} is not a chat template: it never uses `messages`")
+    return source
+
+
+class _Escaper:
+    """Hides control tokens by swapping their first character for one that occurs nowhere."""
+
+    def __init__(self, control: Iterable[str], all_text: str) -> None:
+        self._control = list(control)
+        self._longest = max(map(len, self._control), default=0)
+        self._occurring = any_of(text for text in self._control if text in all_text)
+        letters = set(all_text)
+        unused = (chr(code) for code in itertools.count(_RARE_LETTERS) if chr(code) not in letters)
+        self._stand_ins = dict(zip({text[0] for text in self._control}, unused, strict=False))
+        self.restoring = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
+
+    def escape(self, text: str) -> str:
+        text = self._occurring.sub(lambda match: self._hide(match[0]), text)
+        # Half a token at the end could be completed by whatever the template puts next.
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            if text[start] in self._stand_ins and self._begins_control(text[start:end]):
+                return text[:start] + self._hide(text[start:])
+        return text
+
+    def _begins_control(self, tail: str) -> bool:
+        return any(text.startswith(tail) for text in self._control)
+
+    def _hide(self, text: str) -> str:
+        return "".join(self._stand_ins.get(letter, letter) for letter in text)
+
+
+def _checked(messages: Sequence[Message]) -> list[Message]:
+    """Without the keys that are None, which templates would print."""
+    if isinstance(messages, str | Mapping) or not messages:
+        raise UsageError("messages must be a list of at least one message")
+    for number, message in enumerate(messages, start=1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise UsageError(f"message {number} must be a mapping with a role and a content")
+    return [{key: value for key, value in m.items() if value is not None} for m in messages]
+
+
+def _map_strings(change: Callable[[str], Any], value: Any) -> Any:
+    """A copy made of JSON's types alone, so that a template reaches no other object."""
+    if isinstance(value, str):
+        return change(str.__str__(value))
+    if isinstance(value, Mapping):
+        return {_map_strings(change, k): _map_strings(change, v) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(change, item) for item in value]
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    raise UsageError(f"a conversation holds text, numbers, lists and mappings, not {type(value)}")

@@ -1,0 +1,48 @@
+"""Chat templates that `--chat-template` knows by name, for models that bring none."""
+
+
+def _turns(turn: str, generation_prompt: str) -> str:
+    return (
+        "{% for m in messages %}{{ " + turn + " }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ " + generation_prompt + " }}{% endif %}"
+    )
+
+
+def wrapping(before_role: str, after_role: str, after_content: str, generation_prompt: str) -> str:
+    """A template that puts the same texts around every message."""
+    turn = f"{before_role!r} + m.role + {after_role!r} + m.content + {after_content!r}"
+    return _turns(turn, repr(generation_prompt))
+
+
+_LLAMA2 = r"""
+{%- set system = messages[0].role == 'system' %}
+{%- for m in messages if m.role != 'system' %}
+  {%- if m.role == 'assistant' %}
+    {{- ' ' + m.content | trim + ' ' + eos_token }}
+  {%- else %}
+    {{- bos_token ~ '[INST] ' }}
+    {%- if loop.first and system %}
+      {{- '<<SYS>>\n' + messages[0].content + '\n<</SYS>>\n\n' }}
+    {%- endif %}
+    {{- m.content | trim + ' [/INST]' }}
+  {%- endif %}
+{%- endfor %}"""
+
+TEMPLATES = {
+    "chatml": wrapping("<|im_start|>", "\n", "<|im_end|>\n", "<|im_start|>assistant\n"),
+    "deepseek3": _turns(
+        "{'user': '<｜User｜>' + m.content, 'assistant': '<｜Assistant｜>' + m.content + eos_token}"
+        ".get(m.role, m.content)",
+        r"'<｜Assistant｜><think>\n'",
+    ),
+    "llama2": _LLAMA2,
+    "llama3": wrapping(
+        "<|start_header_id|>",
+        "<|end_header_id|>\n\n",
+        "<|eot_id|>",
+        "<|start_header_id|>assistant<|end_header_id|>\n\n",
+    ),
+    "zephyr": _turns(
+        r"'<|' + m.role + '|>\n' + m.content + eos_token + '\n'", r"'<|assistant|>\n'"
+    ),
+}
