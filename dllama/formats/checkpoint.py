@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 from dllama.graph.blocks import FORMATS, Bytes
 from dllama.graph.config import ModelConfig
 from dllama.graph.names import Shape
 from dllama.graph.ops import Weight
+from dllama.storage import digest
 from dllama.text.tokenizer import Tokenizer
+from dllama.text.vocabulary import Vocabulary
+
+TENSORS_VERSION = 1  # raise it when the same files come to give other bytes, to outdate caches
 
 
 class Tensor(Protocol):
@@ -33,6 +39,18 @@ class Checkpoint:
     # Lazy, so that it can be built while the weights load. None: the model has no vocabulary.
     load_tokenizer: Callable[[], Tokenizer] | None
     choosable: int  # the tokenizer's size, or config.vocab without one
+    load_vocabulary: Callable[[], Vocabulary] | None = None  # the tokenizer, for writing it out
+    files: tuple[Path, ...] = ()  # that hold the weights
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever the tensors may have."""
+        stamps = [
+            (bytes(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
+            for path in self.files
+        ]
+        layout = [(name, tensor.format, *tensor.shape) for name, tensor in self.tensors.items()]
+        return digest((TENSORS_VERSION, self.config.family, stamps, layout))
 
     def pieces(self, weight: Weight, rows: int) -> Iterator[tuple[int, int, Bytes]]:
         """A weight's slice as (expert, first row, bytes), each valid until the next is taken."""

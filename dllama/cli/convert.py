@@ -1,0 +1,54 @@
+"""dllama convert: any model that dllama opens, as GGUF or as distributed-llama's .m and .t."""
+
+import argparse
+import json
+from pathlib import Path
+
+from dllama.errors import UsageError
+
+HELP = "write a model as GGUF, or as distributed-llama's .m and .t"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", help="a GGUF or .m file, a Hugging Face folder, or a hub name")
+    add("--tokenizer", help="the .t file of a .m model")
+    add("--output", metavar="FILE", help="NAME.gguf, or NAME.m, which gets NAME.t beside it")
+    add(
+        "--weights-float-type",
+        choices=("f32", "f16", "q80", "q40"),
+        help="the type of the matrices; without it, GGUF keeps the types that they have",
+    )
+    add("--force", action="store_true", help="replace files that exist")
+
+
+def run(args: argparse.Namespace) -> None:
+    from dllama.formats.open import open_as_stored
+    from dllama.formats.write import write_gguf, write_m_and_t
+
+    if not args.model or not args.output:
+        raise UsageError("convert needs --model and --output")
+    output = Path(args.output).expanduser()
+    if output.suffix.lower() not in (".gguf", ".m"):
+        raise UsageError(f"--output must end in .gguf or .m, which {output.name!r} does not")
+    is_m = output.suffix.lower() == ".m"
+    if is_m and not args.weights_float_type:
+        raise UsageError("a .m file has one type for all matrices: give --weights-float-type")
+    outputs = [output, output.with_suffix(".t")] if is_m else [output]
+    for path in outputs:
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; choose another --output")
+        if path.exists() and not args.force:
+            raise UsageError(f"{path} exists; choose another --output, or add --force")
+
+    checkpoint = open_as_stored(args.model, args.tokenizer)
+    if output.exists() and any(map(output.samefile, checkpoint.files)):
+        raise UsageError(f"{output} is the model being read; choose another --output")
+    if checkpoint.load_vocabulary is None:
+        raise UsageError(f"{checkpoint.name} holds no tokenizer; name one with --tokenizer")
+    if is_m:
+        write_m_and_t(checkpoint, output, args.weights_float_type)
+    else:
+        write_gguf(checkpoint, output, args.weights_float_type)
+    names = [str(path) for path in outputs]
+    print(json.dumps({"files": names}) if args.json else "\n".join(names))

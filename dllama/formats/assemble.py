@@ -1,0 +1,74 @@
+"""Matches a file's tensors with those that its config calls for. None may be left over."""
+
+from collections.abc import Callable
+
+from dllama.errors import UsageError
+from dllama.formats.checkpoint import Tensor
+from dllama.formats.families import not_implemented
+from dllama.formats.mapped import MappedTensor
+from dllama.formats.views import Stacked, in_format, is_matrix
+from dllama.graph import names
+from dllama.graph.config import ModelConfig
+from dllama.graph.names import Shape
+
+# Roles that a file may keep as one tensor, rows after rows. Phi-3's "ffn_up" holds the gate too.
+FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_up": ("ffn_gate", "ffn_up"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+
+
+def assemble(
+    config: ModelConfig, stored: dict[str, MappedTensor], label: Callable[[str], str] = repr
+) -> dict[str, Tensor]:
+    """`stored` has GGUF's names; `label` gives the file's own, for messages."""
+    shapes, unused = names.tensor_shapes(config), dict(stored)
+
+    def take(name: str, shape: Shape) -> MappedTensor:
+        if name not in unused:
+            raise UsageError(f"tensor {label(name)} is missing")
+        if (tensor := unused.pop(name)).shape != shape:
+            raise UsageError(
+                f"tensor {label(name)} is {_spelled(tensor.shape)}, "
+                f"but the model's settings call for {_spelled(shape)}"
+            )
+        return tensor
+
+    def split(whole: str, parts: list[str]) -> None:
+        rows = sum(shapes[part].rows for part in parts)
+        tensor, start = take(whole, shapes[parts[0]]._replace(rows=rows)), 0
+        for part in parts:
+            unused[part] = tensor.row_range(start, shapes[part].rows)
+            start += shapes[part].rows
+
+    def stack(name: str, shape: Shape) -> Tensor:
+        pattern, single = name.replace("_exps", ".{}"), shape._replace(experts=1)
+        experts = [take(pattern.format(expert), single) for expert in range(shape.experts)]
+        if len({expert.format for expert in experts}) > 1:
+            raise not_implemented(f"a mix of types among the experts of {label(name)}")
+        return Stacked(tuple(experts))
+
+    for layer in range(config.layers):
+        for role, roles in FUSED.items():
+            whole, parts = names.in_layer(layer, role), [names.in_layer(layer, r) for r in roles]
+            if whole in unused and parts[0] in shapes and parts[0] not in unused:
+                split(whole, parts)
+
+    tensors: dict[str, Tensor] = {}
+    for name, shape in shapes.items():
+        if name == names.HEAD and config.tied_embeddings:
+            unused.pop(name, None)
+            tensors[name] = tensors[names.EMBEDDING]
+        elif "_exps" in name and name not in unused:
+            tensors[name] = stack(name, shape)
+        else:
+            tensor = take(name, shape)
+            tensors[name] = tensor if is_matrix(name) else in_format(tensor, "f32")
+    if unused:
+        raise not_implemented(f"a {config.family} model with a tensor {label(next(iter(unused)))}")
+    return tensors
+
+
+def _spelled(shape: Shape) -> str:
+    return f"{shape.experts} x " * (shape.experts > 1) + f"{shape.rows} x {shape.columns}"

@@ -1,0 +1,107 @@
+"""What sets each family apart, and what must hold for a config from any file."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from dllama.errors import UsageError
+from dllama.graph.config import Activation, ModelConfig, RopeConfig
+
+Parsed = TypeVar("Parsed")
+
+_MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # GGUF's name for it
+    activation: Activation = "silu"
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    post_norms: bool = False
+    scales_embeddings: bool = False  # by the root of their width
+
+    def switches(self, dim: int) -> dict[str, Any]:
+        return {
+            "qk_norm": self.qk_norm,
+            "post_norms": self.post_norms,
+            "embedding_scale": math.sqrt(dim) if self.scales_embeddings else 1.0,
+        }
+
+
+FAMILIES = {
+    "llama": Family("llama"),
+    "mistral": Family("llama"),
+    "mixtral": Family("llama"),
+    "qwen2": Family("qwen2", qkv_bias=True),
+    "qwen3": Family("qwen3", qk_norm=True),
+    "qwen3_moe": Family("qwen3moe", qk_norm=True),
+    "gemma3": Family("gemma3", "gelu_tanh", qk_norm=True, post_norms=True, scales_embeddings=True),
+    "phi3": Family("phi3"),
+}
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def not_implemented(feature: str) -> UsageError:
+    return UsageError(f"{feature} is not implemented; docs/models.md lists what is")
+
+
+def activation(name: str | None, family: Family) -> Activation:
+    if name is None:
+        return family.activation
+    if name not in _ACTIVATIONS:
+        raise not_implemented(f"the activation {name!r}")
+    return _ACTIVATIONS[name]
+
+
+def parsed(fields: object, kind: type[Parsed]) -> Parsed:
+    """Checks the types and bounds of what a file holds."""
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"invalid model settings: {error}") from None
+
+
+def checked(config: ModelConfig) -> ModelConfig:
+    """Holds a config to its bounds, and drops a window that the context never fills."""
+    if not (0 < config.window < config.context and config.windowed_layers):
+        config = msgspec.structs.replace(config, window=0, windowed_layers=(), window_rope=None)
+    try:  # JSON has no NaN or infinity, so these are refused as well
+        config = msgspec.json.decode(msgspec.json.encode(config), type=ModelConfig)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"invalid model settings: {error}") from None
+    if config.head_dim % 2 or config.head_dim > _MAX_HEAD_DIM:
+        raise not_implemented(f"a head size of {config.head_dim}")
+    if config.heads % config.kv_heads:
+        raise UsageError(f"{config.heads} heads cannot share {config.kv_heads} KV heads")
+    if not min(config.experts, 1) <= config.active_experts <= config.experts:
+        raise UsageError(f"{config.active_experts} of {config.experts} experts cannot be active")
+    if not config.context:
+        raise UsageError("the context length is 0")
+    for rope in filter(None, (config.rope, config.window_rope)):
+        _check_rope(rope, config.head_dim)
+    return config
+
+
+def _check_rope(rope: RopeConfig, head_dim: int) -> None:
+    if rope.dims % 2 or rope.dims > head_dim:
+        raise UsageError(f"RoPE cannot turn {rope.dims} values of a head of {head_dim}")
+    if rope.theta <= 1:
+        raise UsageError(f"the RoPE base {rope.theta} is not above 1")
+    if rope.scaling in ("llama3", "yarn", "longrope") and not rope.original_context:
+        raise UsageError(f"{rope.scaling} RoPE scaling lacks its original context length")
+    for factors in (rope.divisors, rope.long_divisors):
+        if (factors or rope.scaling == "longrope") and len(factors) != rope.dims // 2:
+            raise UsageError(f"RoPE needs {rope.dims // 2} factors, but has {len(factors)}")
+
+
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))

@@ -1,0 +1,273 @@
+"""A model's settings, from GGUF's metadata and back."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dllama.errors import UsageError
+from dllama.formats import families
+from dllama.formats.checkpoint import Tensor
+from dllama.formats.encoding import decode
+from dllama.formats.families import FAMILIES, not_implemented, parsed, yarn_magnitude
+from dllama.graph import names
+from dllama.graph.config import Count, ModelConfig, Positions, Positive, RopeConfig, Width
+
+ROPE_DIVISORS, ROPE_SHORT, ROPE_LONG = ROPE_TENSORS = (
+    "rope_freqs.weight",
+    "rope_factors_short.weight",
+    "rope_factors_long.weight",
+)
+
+_KEYS = {  # field of _Settings -> key, after the architecture's name
+    "dim": "embedding_length",
+    "layers": "block_count",
+    "context": "context_length",
+    "hidden": "feed_forward_length",
+    "heads": "attention.head_count",
+    "kv_heads": "attention.head_count_kv",
+    "key_size": "attention.key_length",
+    "value_size": "attention.value_length",
+    "norm_eps": "attention.layer_norm_rms_epsilon",
+    "attention_scale": "attention.scale",
+    "window": "attention.sliding_window",
+    "window_pattern": "attention.sliding_window_pattern",
+    "activation": "hidden_activation",
+    "experts": "expert_count",
+    "active_experts": "expert_used_count",
+    "expert_hidden": "expert_feed_forward_length",
+    "normalize_routing": "expert_weights_norm",
+    "theta": "rope.freq_base",
+    "window_theta": "rope.freq_base_swa",
+    "rope_dims": "rope.dimension_count",
+    "scaling": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "old_factor": "rope.scale_linear",
+    "original_context": "rope.scaling.original_context_length",
+    "magnitude": "rope.scaling.attn_factor",
+    "yarn_magnitude": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+}
+
+# Keys that would change the result, each with the value at which it does not.
+_NEUTRAL = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attn_logit_softcapping": 0,
+    "final_logit_softcapping": 0,
+    "router_logit_softcapping": 0,
+    "embedding_scale": 1,
+    "logit_scale": 1,
+    "residual_scale": 1,
+    "expert_gating_func": 1,
+    "expert_shared_count": 0,
+    "expert_weights_scale": 1,
+    "rope.dimension_sections": [],
+    "rope.scaling.alpha": 0,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+    "rope.scaling.yarn_truncate": True,
+}
+
+_GEMMA_27B_LAYERS = 62
+
+
+class _Settings(Struct, kw_only=True, omit_defaults=True, rename=_KEYS):
+    dim: Width
+    layers: Count
+    context: Positions
+    hidden: int = 0
+    heads: Count
+    kv_heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+    norm_eps: float
+    attention_scale: float = 0.0
+    window: int = 0
+    window_pattern: Count | list[bool] | None = None
+    activation: str | None = None
+    experts: int = 0
+    active_experts: int = 0
+    expert_hidden: int = 0
+    normalize_routing: bool = True
+    theta: float = 0.0
+    window_theta: float = 10000.0
+    rope_dims: int = 0
+    scaling: str = ""
+    factor: float = 0.0
+    old_factor: float = 0.0
+    original_context: int = 0
+    magnitude: float = 1.0
+    yarn_magnitude: Positive | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+
+
+def read_config(metadata: dict[str, Any], tensors: Mapping[str, Tensor]) -> ModelConfig:
+    architecture = metadata.get("general.architecture")
+    if not isinstance(architecture, str):
+        raise UsageError("the header names no architecture")
+    name = next((n for n, f in FAMILIES.items() if f.architecture == architecture), None)
+    if name is None:
+        raise not_implemented(f"the architecture {architecture!r}")
+    family, settings = FAMILIES[name], _read_settings(metadata, architecture)
+    if names.EMBEDDING not in tensors:
+        raise UsageError(f"tensor {names.EMBEDDING!r} is missing")
+    head_dim = settings.key_size or settings.dim // settings.heads
+    if settings.value_size not in (0, head_dim):
+        raise not_implemented("a value head size other than the keys'")
+    is_gemma = name == "gemma3"
+    scale = settings.attention_scale or None
+    if not scale and is_gemma and settings.layers == _GEMMA_27B_LAYERS:
+        scale = (settings.dim / settings.heads) ** -0.5  # its files don't say so
+    rope = _read_rope(settings, tensors, head_dim, interleaved=architecture == "llama")
+    config = ModelConfig(
+        family="mixtral" if name == "llama" and settings.experts else name,
+        dim=settings.dim,
+        layers=settings.layers,
+        heads=settings.heads,
+        kv_heads=settings.kv_heads or settings.heads,
+        head_dim=head_dim,
+        hidden=(settings.experts and settings.expert_hidden) or settings.hidden,
+        vocab=tensors[names.EMBEDDING].shape.rows,
+        context=settings.context,
+        rope=rope,
+        norm_eps=settings.norm_eps,
+        activation=families.activation(settings.activation, family),
+        tied_embeddings=names.HEAD not in tensors,
+        attention_scale=scale,
+        qkv_bias=names.in_layer(0, "attn_q", "bias") in tensors,
+        out_bias=names.in_layer(0, "attn_output", "bias") in tensors,
+        window=settings.window,
+        windowed_layers=_windowed_layers(settings, is_gemma),
+        window_rope=RopeConfig(theta=settings.window_theta, dims=rope.dims) if is_gemma else None,
+        experts=settings.experts,
+        active_experts=settings.active_experts,
+        normalize_routing=settings.normalize_routing,
+        **family.switches(settings.dim),
+    )
+    return families.checked(config)
+
+
+def _read_settings(metadata: dict[str, Any], architecture: str) -> _Settings:
+    fields = {
+        key.removeprefix(f"{architecture}."): _plain(value)
+        for key, value in metadata.items()
+        if key.startswith(f"{architecture}.")
+    }
+    for key, neutral in _NEUTRAL.items():
+        if fields.get(key, neutral) != neutral:
+            raise not_implemented(f"the setting {architecture}.{key}")
+    return parsed(fields, _Settings)
+
+
+def _plain(value: object) -> object:
+    return value[:4096].tolist() if isinstance(value, np.ndarray) else value
+
+
+def _windowed_layers(settings: _Settings, is_gemma: bool) -> tuple[int, ...]:
+    pattern, layers = settings.window_pattern or (6 if is_gemma else None), range(settings.layers)
+    if isinstance(pattern, list):
+        if len(pattern) != settings.layers:
+            raise UsageError(f"{_KEYS['window_pattern']} does not have one entry a layer")
+        return tuple(layer for layer in layers if pattern[layer])
+    return tuple(layer for layer in layers if pattern is None or (layer + 1) % pattern)
+
+
+def _read_rope(
+    settings: _Settings, tensors: Mapping[str, Tensor], head_dim: int, interleaved: bool
+) -> RopeConfig:
+    def factors(name: str) -> tuple[float, ...]:
+        if (tensor := tensors.get(name)) is None:
+            return ()
+        if tensor.shape.columns > head_dim:
+            raise UsageError(f"tensor {name!r} is longer than a head")
+        return tuple(decode(tensor.read(0, 0, 1), tensor.format)[0].tolist())
+
+    if settings.scaling not in ("", "none", "linear", "yarn", "longrope"):
+        raise not_implemented(f"{settings.scaling!r} RoPE scaling")
+    rope = RopeConfig(
+        theta=settings.theta or 10000.0,
+        dims=settings.rope_dims or head_dim,
+        interleaved=interleaved,
+        magnitude=settings.magnitude,
+        divisors=factors(ROPE_DIVISORS) or factors(ROPE_SHORT),
+        long_divisors=factors(ROPE_LONG),
+    )
+    factor = settings.factor or settings.old_factor or 1.0
+    original_context = settings.original_context or settings.context
+    if rope.long_divisors or settings.scaling == "longrope":
+        return replace(rope, scaling="longrope", original_context=original_context)
+    if settings.scaling == "yarn":
+        return replace(
+            rope,
+            scaling="yarn",
+            factor=factor,
+            original_context=original_context,
+            beta_fast=settings.beta_fast,
+            beta_slow=settings.beta_slow,
+            magnitude=settings.magnitude * (settings.yarn_magnitude or yarn_magnitude(factor)),
+        )
+    if settings.scaling != "none" and factor != 1:
+        return replace(rope, scaling="linear", factor=factor)
+    return rope
+
+
+def config_metadata(config: ModelConfig) -> dict[str, Any]:
+    """The keys that `read_config` reads, without the architecture's name in front."""
+    family, rope = FAMILIES[config.family], config.rope
+    activation = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}[config.activation]
+    settings = _Settings(
+        dim=config.dim,
+        layers=config.layers,
+        context=config.context,
+        hidden=config.hidden,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        key_size=config.head_dim,
+        value_size=config.head_dim,
+        norm_eps=float(config.norm_eps),
+        attention_scale=config.attention_scale or 0.0,
+        window=config.window,
+        activation=None if config.activation == family.activation else activation,
+        experts=config.experts,
+        active_experts=config.active_experts,
+        expert_hidden=config.hidden if config.experts else 0,
+        normalize_routing=config.normalize_routing,
+        theta=float(rope.theta),
+        rope_dims=rope.dims,
+        magnitude=float(rope.magnitude),
+    )
+    if config.window and config.windowed_layers != _windowed_layers(settings, family.post_norms):
+        settings.window_pattern = [i in config.windowed_layers for i in range(config.layers)]
+    if config.window and family.post_norms:
+        settings.window_theta = float((config.window_rope or rope).theta)
+    if rope.scaling in ("linear", "yarn"):
+        settings.scaling, settings.factor = rope.scaling, float(rope.factor)
+    if rope.scaling in ("yarn", "longrope"):
+        settings.original_context = rope.original_context
+    if rope.scaling == "yarn":
+        settings.beta_fast, settings.beta_slow = float(rope.beta_fast), float(rope.beta_slow)
+        settings.magnitude /= yarn_magnitude(rope.factor)
+    return {**msgspec.to_builtins(settings), "vocab_size": config.vocab}
+
+
+def rope_tensors(rope: RopeConfig) -> dict[str, tuple[float, ...]]:
+    """GGUF keeps Llama 3's scaling and LongRoPE as divisors of the frequencies."""
+    if rope.scaling == "longrope":
+        return {ROPE_SHORT: rope.divisors, ROPE_LONG: rope.long_divisors}
+    divisors = llama3_divisors(rope) if rope.scaling == "llama3" else rope.divisors
+    return {ROPE_DIVISORS: divisors} if divisors else {}
+
+
+def llama3_divisors(rope: RopeConfig) -> tuple[float, ...]:
+    frequencies = rope.theta ** (-np.arange(0, rope.dims, 2) / rope.dims)
+    turns = frequencies * rope.original_context / math.tau
+    speeds = np.interp(turns, (rope.low_freq_factor, rope.high_freq_factor), (1 / rope.factor, 1))
+    return tuple((1 / speeds).astype(np.float32).tolist())

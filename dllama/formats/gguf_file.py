@@ -1,0 +1,166 @@
+"""The GGUF container. The gguf package's reader takes seconds over a large vocabulary."""
+
+import re
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dllama.errors import UsageError
+from dllama.formats.families import not_implemented
+from dllama.formats.mapped import MappedFile, MappedTensor, blaming, stored_tensor
+from dllama.graph.blocks import FORMATS
+
+MAGIC = b"GGUF"
+PART_NAME = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<parts>\d{5})(?P<suffix>\.gguf)", re.I)
+
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_FORMAT_NAMES = {block.ggml_id: block.name for block in FORMATS.values()}
+
+# Far above any real model's, and low enough that a damaged header is refused at once.
+_MAX_ENTRIES = 1 << 17
+_MAX_STRINGS = 1 << 21
+_MAX_HEADER_BYTES = 1 << 27
+
+
+class Gguf(NamedTuple):
+    metadata: dict[str, Any]  # arrays of strings are lists; arrays of numbers are NumPy's
+    tensors: dict[str, MappedTensor]
+
+
+def part_names(name: str) -> list[str]:
+    """The names of all the parts, given any one of them."""
+    if not (match := PART_NAME.fullmatch(name)) or not int(match["parts"]):
+        return [name]
+    parts = range(1, int(match["parts"]) + 1)
+    return [f"{match['stem']}-{part:05}-of-{match['parts']}{match['suffix']}" for part in parts]
+
+
+def read_gguf(path: Path) -> tuple[Gguf, list[Path]]:
+    """A model from all of its parts, and their paths."""
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    with blaming(path):
+        if missing := next((part for part in paths if not part.exists()), None):
+            raise UsageError(f"the part {missing.name} is missing; put all parts in one folder")
+    parts = [read_part(part) for part in paths]
+    for index, (part, part_path) in enumerate(zip(parts, paths, strict=True)):
+        place = str(part.metadata.get("split.no", 0)), str(part.metadata.get("split.count", 1))
+        if place not in ((str(index), str(len(parts))), ("0", "0")):
+            with blaming(part_path):
+                raise UsageError(
+                    f"its header makes it part {place[0]!r} (from 0) of {place[1]!r}, so a part is "
+                    "missing or renamed; keep the names that end in -00001-of-0000N.gguf"
+                )
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    return Gguf(parts[0].metadata, tensors), paths
+
+
+def read_part(path: Path) -> Gguf:
+    with blaming(path):
+        return _Parser(MappedFile(path)).parse()
+
+
+class _Parser:
+    def __init__(self, file: MappedFile) -> None:
+        self.file, self.position = file, 0
+        self.limit = min(file.size, _MAX_HEADER_BYTES)
+        self.strings_left = _MAX_STRINGS
+
+    def parse(self) -> Gguf:
+        if self.take(4) != MAGIC:
+            raise UsageError("this is not a GGUF file")
+        if (version := self.number("I")) not in (2, 3):
+            big_endian = version in (2 << 24, 3 << 24)
+            raise not_implemented("big-endian GGUF" if big_endian else f"GGUF version {version}")
+        tensor_count = self.count("tensors", _MAX_ENTRIES, 24)
+        key_count = self.count("metadata keys", _MAX_ENTRIES, 13)
+        metadata = {self.string(): self.value(self.number("I")) for _ in range(key_count)}
+        entries = [self.tensor_entry() for _ in range(tensor_count)]
+
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise UsageError("general.alignment is not a positive whole number")
+        data = self.position + -self.position % alignment
+        tensors = {
+            name: stored_tensor(self.file, name, data + offset, format_name, sizes)
+            for name, sizes, format_name, offset in entries
+        }
+        if len(tensors) < len(entries):
+            raise UsageError("two tensors have the same name")
+        self.file.require(max((tensor.end for tensor in tensors.values()), default=0))
+        self.file.release(0, self.position)
+        return Gguf(metadata, tensors)
+
+    def tensor_entry(self) -> tuple[str, list[int], str, int]:
+        name = self.string()[:256]
+        if (dimensions := self.number("I")) > 4:
+            raise UsageError(f"tensor {name!r} has {dimensions} dimensions")
+        sizes = [self.number("Q") for _ in range(dimensions)][::-1]
+        if (kind := self.number("I")) not in _FORMAT_NAMES:
+            raise not_implemented(f"the tensor type {_type_name(kind)} (of {name!r})")
+        return name, sizes, _FORMAT_NAMES[kind], self.number("Q")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.number(_number_code(kind))
+        if (item_kind := self.number("I")) == _STRING:
+            return self.strings()
+        item = np.dtype("<" + _number_code(item_kind))
+        count = self.count("array items", _MAX_HEADER_BYTES, item.itemsize)
+        return np.frombuffer(self.take(count * item.itemsize), item)
+
+    def strings(self) -> list[str]:
+        """`string` in a loop, inlined: this is where a vocabulary's time goes."""
+        count = self.count("strings", self.strings_left, 8)
+        self.strings_left -= count
+        memory, position, last_start = self.file.memory, self.position, self.limit - 8
+        length_at = struct.Struct("<Q").unpack_from
+        items: list[str] = []
+        for _ in range(count):
+            start = position + 8
+            position = start + length_at(memory, position)[0]
+            if position > last_start and (position > self.limit or len(items) < count - 1):
+                raise self.overrun()
+            items.append(memory[start:position].decode("utf-8", "surrogateescape"))
+        self.position = position
+        return items
+
+    def string(self) -> str:
+        return self.take(self.number("Q")).decode("utf-8", "surrogateescape")
+
+    def count(self, what: str, most: int, least_bytes: int) -> int:
+        count: int = self.number("Q")
+        if count > most or count * least_bytes > self.file.size - self.position:
+            raise UsageError(
+                f"the header counts {count:,} {what}, more than the file can hold: "
+                "it is truncated or damaged"
+            )
+        return count
+
+    def number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
+
+    def take(self, size: int) -> bytes:
+        start, self.position = self.position, self.position + size
+        if self.position > self.limit:
+            raise self.overrun()
+        return self.file.memory[start : self.position]
+
+    def overrun(self) -> UsageError:
+        return UsageError(f"the header runs past byte {self.limit:,}: it is truncated or damaged")
+
+
+def _number_code(kind: int) -> str:
+    if kind not in _NUMBERS:
+        raise UsageError(f"the header is damaged: it has a value of the unknown type {kind}")
+    return _NUMBERS[kind]
+
+
+def _type_name(kind: int) -> str:
+    from gguf import GGMLQuantizationType
+
+    return next((known.name for known in GGMLQuantizationType if known == kind), str(kind))

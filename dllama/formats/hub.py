@@ -1,0 +1,121 @@
+"""Finds what a user named: a path, or files on the Hugging Face hub, downloaded at first use."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from dllama.errors import DllamaError, UsageError
+from dllama.formats import hf_folder
+from dllama.formats.gguf_file import PART_NAME, part_names
+from dllama.text.build import TOKENIZER_FILES, has_tokenizer
+
+_HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<pick>.+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".m", ".t", ".bin", ".safetensors", ".json", ".model")
+_TIMEOUT_SECONDS = 10
+
+
+def locate(name: str, *, weights: bool = True) -> Path:
+    """Without `weights`, a hub folder's are not downloaded. What is cached needs no network."""
+    if not name.strip():
+        raise UsageError("the name of the model or tokenizer is empty")
+    if (path := Path(name).expanduser()).exists():
+        return path
+    if match := _HUB_NAME.fullmatch(name.strip()):
+        repo, pick = match["repo"], match["pick"]
+        if cached := _cached(repo, pick, weights):
+            return cached
+        looks_local = Path(match["owner"]).is_dir() or path.suffix.lower() in _FILE_SUFFIXES
+        if pick or not looks_local:
+            return _download(repo, pick, weights)
+    raise UsageError(f"{name}: no such file or folder")
+
+
+def _cached(repo: str, pick: str | None, weights: bool) -> Path | None:
+    """Reads the hub's documented cache layout: its client takes longer to import than we to run."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = Path(HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    if not (root / "refs/main").is_file():
+        return None
+    folder = root / "snapshots" / (root / "refs/main").read_text().strip()
+    if pick:
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        found = _matches(files, pick)
+        whole = len(found) == 1 and all((folder / part).exists() for part in part_names(found[0]))
+        return folder / found[0] if whole else None
+    needed = [folder / hf_folder.CONFIG, *(hf_folder.weight_files(folder) if weights else [])]
+    return folder if has_tokenizer(folder) and all(map(Path.exists, needed)) else None
+
+
+def _download(repo: str, pick: str | None, weights: bool) -> Path:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    def fetch(names: Iterable[str]) -> list[Path]:
+        with _hub_errors(repo):
+            return [Path(hf_hub_download(repo, name)) for name in names]
+
+    with _hub_errors(repo):
+        siblings = HfApi().model_info(repo, timeout=_TIMEOUT_SECONDS).siblings
+    files = [sibling.rfilename for sibling in siblings or ()]
+    if pick or not {hf_folder.WEIGHTS, hf_folder.INDEX} & set(files):
+        if len(found := _matches(files, pick) if pick else []) != 1:
+            raise _no_single_match(repo, pick, found or _models(files))
+        return fetch(part_names(found[0]))[0]
+    folder = fetch([hf_folder.CONFIG])[0].parent
+    if weights:
+        hf_folder.read_config(folder)  # refuse the model before its gigabytes arrive
+    # The weights come last, so that having them means having everything.
+    extras = dict.fromkeys(("generation_config.json", hf_folder.INDEX, *TOKENIZER_FILES))
+    fetch(name for name in extras if name in files)
+    if weights:
+        fetch([path.name for path in hf_folder.weight_files(folder)])
+    return folder
+
+
+def _models(files: list[str]) -> list[str]:
+    """The model files among them, each by its first part. A projector is for images."""
+    models = (file for file in files if file.lower().endswith((".gguf", ".m")))
+    return sorted({part_names(file)[0] for file in models if "mmproj" not in file.lower()})
+
+
+def _matches(files: list[str], pick: str) -> list[str]:
+    """A file by its name, or those whose name ends in a quantisation, in any letter case."""
+    if named := [f for f in files if pick in (f, PurePosixPath(f).name) and "." in pick]:
+        return sorted({part_names(file)[0] for file in named})
+    ending = re.compile(rf"(.*[-._/])?{re.escape(pick)}(-\d{{5}}-of-\d{{5}})?\.(gguf|m)", re.I)
+    found = [file for file in _models(files) if ending.fullmatch(file)]
+    # Some repositories hold a model both whole and in parts.
+    return [
+        f for f in found if not ((m := PART_NAME.fullmatch(f)) and f"{m['stem']}.gguf" in found)
+    ]
+
+
+def _no_single_match(repo: str, pick: str | None, choices: list[str]) -> UsageError:
+    if not choices:
+        wanted = repr(pick) if pick else "safetensors weights"
+        return UsageError(f"{repo} has no {wanted}, and no GGUF or .m file")
+    problem = f"has no single file for {pick!r}" if pick else "holds no safetensors weights"
+    return UsageError(f"{repo} {problem}; name one as {repo}:FILE, from {', '.join(choices)}")
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise UsageError(
+            f"{repo} is gated: accept its terms on its Hugging Face page, then run `hf auth login`"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UsageError(
+            f"{repo} is neither a file nor a model on the Hugging Face hub; "
+            "check the name or, if it is private, run `hf auth login`"
+        ) from None
+    except Exception as error:  # the client's HTTP library, and so its errors, vary by version
+        cause = " ".join(str(error).split()) or type(error).__name__
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        kind = UsageError if status in (401, 403, 404) else DllamaError
+        raise kind(f"cannot download {repo} from the Hugging Face hub: {cause}") from None

@@ -1,0 +1,111 @@
+"""Model files mapped into memory, and tensors that are views of them."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from dllama.errors import UsageError
+from dllama.graph.blocks import FORMATS, Bytes
+from dllama.graph.names import Shape
+
+_FAULT_AROUND = 2 << 20  # touching one page may map its neighbours, up to a huge page of them
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Puts a file's name in front of whatever is wrong with it, once."""
+    try:
+        yield
+    except _FileError:
+        raise
+    except UsageError as error:
+        raise _FileError(f"{path}: {error}") from None
+    except OSError as error:
+        raise _FileError(f"{error.filename or path}: {error.strerror or error}") from None
+
+
+class _FileError(UsageError):
+    pass
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with blaming(path):
+            if path.stat().st_size == 0:
+                raise UsageError("the file is empty; download it again")
+            with path.open("rb") as file:
+                self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            _refuse_failed_download(self.memory[:64])
+        self.bytes: Bytes = np.frombuffer(self.memory, np.uint8)
+        self.size = len(self.memory)
+
+    def require(self, size: int) -> None:
+        if size > self.size:
+            raise UsageError(
+                f"the file is truncated: it has {self.size:,} bytes, but its header calls for "
+                f"{size:,}; download it again"
+            )
+
+    def release(self, start: int, stop: int) -> None:
+        """Drops pages from this process. A later read maps them again."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            start -= start % _FAULT_AROUND
+            self.memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+def _refuse_failed_download(start: bytes) -> None:
+    start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith(b"version https://git-lfs"):
+        raise UsageError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml")):
+        raise UsageError("this is an HTML page, not a model file; use the direct download link")
+
+
+@dataclass(frozen=True)
+class MappedTensor:
+    file: MappedFile
+    offset: int
+    format: str
+    shape: Shape
+    expert_rows: int = 0  # rows from one expert to the next, if others' rows lie between
+
+    @property
+    def row_bytes(self) -> int:
+        return FORMATS[self.format].row_bytes(self.shape.columns)
+
+    @property
+    def end(self) -> int:
+        return self._position(self.shape.experts - 1, self.shape.rows)
+
+    def read(self, expert: int, start: int, stop: int) -> Bytes:
+        raw = self.file.bytes[self._position(expert, start) : self._position(expert, stop)]
+        return raw.reshape(stop - start, self.row_bytes)
+
+    def release(self, expert: int, start: int, stop: int) -> None:
+        self.file.release(self._position(expert, start), self._position(expert, stop))
+
+    def row_range(self, start: int, rows: int) -> "MappedTensor":
+        """One of the matrices that a fused tensor holds."""
+        shape, offset = self.shape._replace(rows=rows), self._position(0, start)
+        return replace(self, offset=offset, shape=shape, expert_rows=self.shape.rows)
+
+    def _position(self, expert: int, row: int) -> int:
+        rows = expert * (self.expert_rows or self.shape.rows) + row
+        return self.offset + rows * self.row_bytes
+
+
+def stored_tensor(
+    file: MappedFile, name: str, offset: int, format_name: str, sizes: list[int]
+) -> MappedTensor:
+    """Checks what a header says of a tensor. `sizes` has the outermost dimension first."""
+    *outer, experts, rows, columns = [1, 1, 1, *sizes]
+    if set(outer) - {1} or min(experts, rows, columns) < 1:
+        raise UsageError(f"tensor {name!r} has the impossible shape {sizes}")
+    if columns % FORMATS[format_name].block_values:
+        raise UsageError(f"the {columns} columns of {name!r} are not whole {format_name} blocks")
+    return MappedTensor(file, offset, format_name, Shape(rows, columns, experts))

@@ -1,0 +1,144 @@
+"""Opens whatever a user names as a model or a tokenizer."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from dllama.errors import UsageError
+from dllama.formats import gguf_config, gguf_file, hf_folder, m_header
+from dllama.formats.assemble import assemble
+from dllama.formats.cache import with_weights_in
+from dllama.formats.checkpoint import Checkpoint, Tensor
+from dllama.formats.encoding import block_format
+from dllama.formats.gguf_vocabulary import read_vocabulary
+from dllama.formats.hub import locate
+from dllama.formats.m_file import read_m
+from dllama.formats.mapped import MappedFile, blaming
+from dllama.formats.t_file import read_t
+from dllama.graph.config import ModelConfig
+from dllama.text import build
+from dllama.text.tokenizer import Tokenizer
+from dllama.text.vocabulary import Vocabulary
+
+_FOLDER_MEMBERS = (".safetensors", ".json", ".model")  # naming one of these names its folder
+_MIN_VOCAB_SHARE = 0.9  # models pad their vocabulary, but by a few percent at most
+_MAX_SPARE_TOKENS = 2  # Gemma 3 1B's tokenizer has an image token that its embedding lacks
+
+
+class _Text(NamedTuple):
+    size: int
+    tokenizer: Callable[[], Tokenizer]
+    vocabulary: Callable[[], Vocabulary]
+    spare_tokens: int = 0
+
+
+class _Model(NamedTuple):
+    config: ModelConfig
+    tensors: dict[str, Tensor]
+    files: list[Path]
+    own_text: Callable[[], _Text | None]
+
+
+def open_checkpoint(
+    model: str, tokenizer: str | None = None, weights_float_type: str | None = None
+) -> Checkpoint:
+    """Converts float matrices to `weights_float_type`; with none, only safetensors, to q80."""
+    wanted = block_format(weights_float_type) if weights_float_type else None
+    checkpoint = open_as_stored(model, tokenizer)
+    if wanted is None and checkpoint.files[0].suffix == ".safetensors":
+        wanted = "q8_0"
+    return with_weights_in(checkpoint, wanted) if wanted else checkpoint
+
+
+def open_as_stored(model: str, tokenizer: str | None = None) -> Checkpoint:
+    text = _open_text(tokenizer) if tokenizer else None  # first: the model may be a long download
+    path = _locate(model)
+    with blaming(path):
+        config, tensors, files, own_text = _open_model(path)
+        text = text or own_text()
+    is_hub_name = not Path(model).expanduser().exists()
+    name = str(model).strip() if is_hub_name else path.absolute().name
+    if text is None:
+        return Checkpoint(name, config, tensors, None, config.vocab, files=tuple(files))
+    least = config.vocab * _MIN_VOCAB_SHARE if tokenizer else 1
+    if not least <= text.size <= config.vocab + text.spare_tokens:
+        raise UsageError(
+            f"the tokenizer {tokenizer or 'of ' + name} belongs to another model: "
+            f"it has {text.size:,} tokens, and {name} has {config.vocab:,}"
+        )
+    choosable = min(text.size, config.vocab)
+    return Checkpoint(
+        name, config, tensors, cache(text.tokenizer), choosable, text.vocabulary, tuple(files)
+    )
+
+
+def open_tokenizer(model: str | None, tokenizer: str | None = None) -> Tokenizer:
+    """Reads no weights, and downloads none that lie apart from the vocabulary."""
+    if not (source := tokenizer or model):
+        raise UsageError("name a --model or a --tokenizer")
+    return _open_text(source).tokenizer()
+
+
+def _locate(name: str, *, weights: bool = True) -> Path:
+    with blaming(Path(name)):
+        path = locate(str(name), weights=weights)
+        if path.is_file():
+            in_folder = path.suffix in _FOLDER_MEMBERS
+            return path.parent if in_folder else path
+        if not path.is_dir():
+            raise UsageError("this is neither a regular file nor a folder")
+    return path
+
+
+def _open_model(path: Path) -> _Model:
+    if path.is_dir():
+        config = hf_folder.read_config(path)
+        return _Model(config, *hf_folder.read_weights(path, config), partial(_folder_text, path))
+    file = MappedFile(path)
+    if not _is_gguf(file):
+        return _Model(*read_m(file), [path], lambda: None)
+    (metadata, stored), files = gguf_file.read_gguf(path)
+    config = gguf_config.read_config(metadata, stored)
+    weights = {name: t for name, t in stored.items() if name not in gguf_config.ROPE_TENSORS}
+    return _Model(
+        config, assemble(config, weights), files, lambda: _text(read_vocabulary(metadata))
+    )
+
+
+def _open_text(name: str) -> _Text:
+    path = _locate(name, weights=False)
+    with blaming(path):
+        if path.is_dir():
+            text = _folder_text(path)
+        elif _is_gguf(file := MappedFile(path)):
+            first = path.with_name(gguf_file.part_names(path.name)[0])
+            text = _text(read_vocabulary(gguf_file.read_part(first).metadata))
+        elif file.memory[:4] == m_header.MAGIC.to_bytes(4, "little"):
+            raise UsageError("a .m file holds no tokenizer; give its .t file with --tokenizer")
+        else:
+            text = _text(read_t(path))
+        if text is None:
+            raise UsageError("it holds no tokenizer")
+    return text
+
+
+def _is_gguf(file: MappedFile) -> bool:
+    return file.memory[:4] == gguf_file.MAGIC or file.path.suffix.lower() == ".gguf"
+
+
+def _folder_text(folder: Path) -> _Text | None:
+    if not build.has_tokenizer(folder):
+        return None
+    return _Text(
+        build.folder_tokenizer_size(folder),
+        partial(build.folder_tokenizer, folder),
+        partial(build.folder_vocabulary, folder),
+        _MAX_SPARE_TOKENS,
+    )
+
+
+def _text(vocabulary: Vocabulary | None) -> _Text | None:
+    if vocabulary is None:
+        return None
+    return _Text(vocabulary.size, partial(build.build_tokenizer, vocabulary), lambda: vocabulary)

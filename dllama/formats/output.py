@@ -1,0 +1,88 @@
+"""Writing weights: piece by piece, and so that no file is ever left half-written."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from dllama.errors import DllamaError
+from dllama.formats.checkpoint import Tensor
+from dllama.graph.blocks import FORMATS, Bytes
+from dllama.progress import progress
+from dllama.storage import replacing
+
+_PIECE_VALUES = 1 << 18  # what a conversion works on stays in a core's cache
+_MAX_THREADS = 8
+
+
+class Run(NamedTuple):
+    """One expert's matrix, and the zero bytes that follow it in the file."""
+
+    tensor: Tensor
+    expert: int = 0
+    padding: int = 0
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    rows, columns, experts = tensor.shape
+    return experts * rows * FORMATS[tensor.format].row_bytes(columns)
+
+
+def aligned_runs(tensors: Sequence[Tensor], alignment: int) -> list[Run]:
+    """The tensors back to back, padded at the end to a multiple of `alignment`."""
+    runs = [Run(tensor, expert) for tensor in tensors for expert in range(tensor.shape.experts)]
+    return [*runs[:-1], runs[-1]._replace(padding=-sum(map(tensor_bytes, tensors)) % alignment)]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """The file appears when the block succeeds. On Linux, not even a killed process leaves one."""
+    try:
+        with replacing(path) as partial:
+            nameless = _nameless_file(path.parent)
+            with nameless or partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                if nameless:  # a dir_fd, though unused, makes Python follow the link
+                    os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
+    except OSError as error:
+        raise DllamaError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _nameless_file(folder: Path) -> BinaryIO | None:
+    if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
+        with suppress(OSError):  # some file systems have none
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def write_runs(file: BinaryIO, runs: Sequence[Run], label: str) -> None:
+    """Threads read, and so convert, a few pieces ahead of the one being written."""
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    total = sum(tensor_bytes(run.tensor) // run.tensor.shape.experts for run in runs)
+    ahead: deque[tuple[Run, int, int, Future[Bytes]]] = deque()
+    with progress(label, total) as advance, ThreadPoolExecutor(threads) as pool:
+
+        def write_oldest() -> None:
+            run, start, stop, piece = ahead.popleft()
+            advance(file.write(piece.result().data))
+            run.tensor.release(run.expert, start, stop)
+            if stop == run.tensor.shape.rows:
+                file.write(bytes(run.padding))
+
+        for run in runs:
+            rows, columns, _ = run.tensor.shape
+            step = max(_PIECE_VALUES // columns, 1)
+            for start in range(0, rows, step):
+                stop = min(start + step, rows)
+                ahead.append(
+                    (run, start, stop, pool.submit(run.tensor.read, run.expert, start, stop))
+                )
+                if len(ahead) > 2 * threads:
+                    write_oldest()
+        while ahead:
+            write_oldest()
