@@ -8,6 +8,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from dllama.errors import UsageError
+from dllama.formats.mapped import MappedFile, blaming
 from dllama.storage import replacing
 from dllama.text.pretokenizers import guess_pretokenizer
 from dllama.text.templates import wrapping
@@ -30,7 +31,7 @@ MAX_FILE_BYTES = 64 << 20  # the largest vocabularies take 4 MB
 MAX_TOKEN_BYTES = 1024
 
 _RECORD = struct.Struct("<fI")  # score and length
-_TAG = re.compile(r"</?[^\s<>/][^\s<>]*>|\[/?\w{2,}\]")  # what added tokens look like
+_TAG = re.compile(r"</?[\w|｜][^\s<>]*>|\[/?\w{2,}\]")  # what added tokens look like
 _ALL_BYTES = list(BYTE_TOKENS.values())
 
 
@@ -77,17 +78,12 @@ class _Cursor:
 
 
 def read_t(path: Path) -> Vocabulary:
-    try:
-        with path.open("rb") as file:
-            cursor = _Cursor(file.read(MAX_FILE_BYTES + 1))
+    with blaming(path):
+        cursor = _Cursor(MappedFile(path).memory[: MAX_FILE_BYTES + 1])
         header = _read_header(cursor)
         if len(cursor.data) > MAX_FILE_BYTES:
-            raise UsageError(f"it is larger than {MAX_FILE_BYTES >> 20} MB")
+            raise UsageError(f"a .t tokenizer may have {MAX_FILE_BYTES >> 20} MB at most")
         return _interpret(header, *_read_records(cursor, header.count))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UsageError as error:
-        raise UsageError(f"{path} is not a usable .t tokenizer: {error}") from None
 
 
 def _read_header(cursor: _Cursor) -> _Header:
@@ -98,11 +94,7 @@ def _read_header(cursor: _Cursor) -> _Header:
     if 0 < magic <= MAX_TOKEN_BYTES:  # llama2.c's format starts with the longest token's length
         return _Header(None, 1, [2])
     if magic != MAGIC:
-        if cursor.data.startswith(b"version https://git-lfs"):
-            raise UsageError("it is a Git LFS pointer; run `git lfs pull` to fetch the file")
-        if cursor.data[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
-            raise UsageError("it is an HTML page; download the file itself")
-        raise UsageError(f"it starts with {cursor.data[:4]!r}")
+        raise UsageError(f"this is not a .t tokenizer: it starts with {cursor.data[:4]!r}")
 
     (size,) = cursor.ints(1)
     if size % 8 or not 8 <= size <= 1024:

@@ -1,21 +1,36 @@
-"""Reading the text files that users give."""
+"""Reading the text that users give: UTF-8, with or without a BOM, and with any line ends."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from dllama.errors import UsageError
 
 
 def read_text(path: str | Path) -> str:
-    """A UTF-8 file, or standard input for "-", without its BOM and with plain line ends."""
-    name = "standard input" if path == "-" else path
+    """A whole file, or standard input for "-"."""
+    with _opened(path) as file:
+        return file.read()
+
+
+def read_lines(path: str | Path = "-") -> Iterator[str]:
+    """Each line as it arrives, without its end."""
+    with _opened(path) as file:
+        for line in file:
+            yield line.removesuffix("\n")
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[TextIO]:
+    is_stdin = path == "-"
+    name = "standard input" if is_stdin else path
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
-        text = data.decode("utf-8-sig")
+        source = sys.stdin.fileno() if is_stdin else Path(path).expanduser()
+        with open(source, encoding="utf-8-sig", closefd=not is_stdin) as file:
+            yield file
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(
-            f"{name} is not UTF-8 text (byte {error.start}); save it as that"
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8") from None

@@ -18,7 +18,7 @@ MAX_TOKENS = 1 << 22
 # Added tokens of these shapes structure a conversation, whatever type their file gives them.
 MARKER = re.compile(
     r"<[|｜].+[|｜]>|</?s>|<(bos|eos|pad|unk|start_of_turn|end_of_turn)>"
-    r"|\[/?(INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_RESULTS|control_\d+)\]"
+    r"|\[/?(INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS|control_\d+)\]"
 )
 _PADDING = re.compile(r"\[PAD\d+\]")
 
