@@ -79,6 +79,6 @@ def _write_entry(path: Path, tensors: dict[str, Tensor], label: str) -> None:
     from dllama.formats.output import aligned_runs, write_runs, writing
 
     runs = [run for tensor in tensors.values() for run in aligned_runs([tensor], _ALIGNMENT)]
-    with writing(path) as file:
+    with writing(path, cure="; DLLAMA_CACHE moves the cache") as file:
         file.write(_HEADER)
         write_runs(file, runs, label)

@@ -66,7 +66,7 @@ def parsed(fields: object, kind: type[Parsed]) -> Parsed:
     """Checks the types and bounds of what a file holds."""
     try:
         return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"invalid model settings: {error}") from None
 
 
@@ -74,6 +74,8 @@ def checked(config: ModelConfig) -> ModelConfig:
     """Holds a config to its bounds, and drops a window that the context never fills."""
     if not (0 < config.window < config.context and config.windowed_layers):
         config = msgspec.structs.replace(config, window=0, windowed_layers=(), window_rope=None)
+    if not math.isfinite(config.attention_scale or 0):
+        raise UsageError("the attention scale is not a number")
     try:  # JSON has no NaN or infinity, so these are refused as well
         config = msgspec.json.decode(msgspec.json.encode(config), type=ModelConfig)
     except msgspec.ValidationError as error:
@@ -96,6 +98,10 @@ def _check_rope(rope: RopeConfig, head_dim: int) -> None:
         raise UsageError(f"RoPE cannot turn {rope.dims} values of a head of {head_dim}")
     if rope.theta <= 1:
         raise UsageError(f"the RoPE base {rope.theta} is not above 1")
+    numbers = (rope.factor, rope.magnitude, rope.beta_fast, rope.beta_slow)
+    for number in (*numbers, *rope.divisors, *rope.long_divisors):
+        if not 1e-6 <= number <= 1e9:
+            raise UsageError(f"a RoPE setting has the impossible value {number}")
     if rope.scaling in ("llama3", "yarn", "longrope") and not rope.original_context:
         raise UsageError(f"{rope.scaling} RoPE scaling lacks its original context length")
     for factors in (rope.divisors, rope.long_divisors):

@@ -205,6 +205,9 @@ def _read_rope(
     if rope.long_divisors or settings.scaling == "longrope":
         return replace(rope, scaling="longrope", original_context=original_context)
     if settings.scaling == "yarn":
+        # Converters put two settings under this key: a multiplier below 1, or the whole magnitude.
+        given = settings.yarn_magnitude
+        magnitude = given if given and given >= 1 else yarn_magnitude(factor) * (given or 1)
         return replace(
             rope,
             scaling="yarn",
@@ -212,7 +215,7 @@ def _read_rope(
             original_context=original_context,
             beta_fast=settings.beta_fast,
             beta_slow=settings.beta_slow,
-            magnitude=settings.magnitude * (settings.yarn_magnitude or yarn_magnitude(factor)),
+            magnitude=settings.magnitude * magnitude,
         )
     if settings.scaling != "none" and factor != 1:
         return replace(rope, scaling="linear", factor=factor)
@@ -221,7 +224,7 @@ def _read_rope(
 
 def config_metadata(config: ModelConfig) -> dict[str, Any]:
     """The keys that `read_config` reads, without the architecture's name in front."""
-    family, rope = FAMILIES[config.family], config.rope
+    family, rope, is_gemma = FAMILIES[config.family], config.rope, config.family == "gemma3"
     activation = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh"}[config.activation]
     settings = _Settings(
         dim=config.dim,
@@ -244,10 +247,11 @@ def config_metadata(config: ModelConfig) -> dict[str, Any]:
         rope_dims=rope.dims,
         magnitude=float(rope.magnitude),
     )
-    if config.window and config.windowed_layers != _windowed_layers(settings, family.post_norms):
-        settings.window_pattern = [i in config.windowed_layers for i in range(config.layers)]
-    if config.window and family.post_norms:
+    if is_gemma:
+        settings.attention_scale = config.attention_scale or config.head_dim**-0.5
         settings.window_theta = float((config.window_rope or rope).theta)
+    if config.window and config.windowed_layers != _windowed_layers(settings, is_gemma):
+        settings.window_pattern = [i in config.windowed_layers for i in range(config.layers)]
     if rope.scaling in ("linear", "yarn"):
         settings.scaling, settings.factor = rope.scaling, float(rope.factor)
     if rope.scaling in ("yarn", "longrope"):

@@ -99,6 +99,7 @@ class _Rope(Struct, kw_only=True, forbid_unknown_fields=True):
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float | None = None
+    attn_factor: float = 1.0  # multiplies YaRN's own magnitude
     mscale: Annotated[float, Meta(ge=0)] = 0.0
     mscale_all_dim: Annotated[float, Meta(ge=0)] = 0.0
     truncate: bool = True
@@ -243,4 +244,4 @@ def _rope(
             magnitude = yarn_magnitude(factor, keys.mscale)
             magnitude /= yarn_magnitude(factor, keys.mscale_all_dim)
         rope = replace(rope, factor=factor, beta_fast=keys.beta_fast, beta_slow=keys.beta_slow)
-    return replace(rope, magnitude=keys.attention_factor or magnitude)
+    return replace(rope, magnitude=keys.attention_factor or magnitude * keys.attn_factor)

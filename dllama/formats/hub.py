@@ -1,5 +1,6 @@
 """Finds what a user named: a path, or files on the Hugging Face hub, downloaded at first use."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from dllama.errors import DllamaError, UsageError
 from dllama.formats import hf_folder
 from dllama.formats.gguf_file import PART_NAME, part_names
+from dllama.formats.mapped import blaming
 from dllama.text.build import TOKENIZER_FILES, has_tokenizer
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<pick>.+))?", re.ASCII)
@@ -19,8 +21,10 @@ def locate(name: str, *, weights: bool = True) -> Path:
     """Without `weights`, a hub folder's are not downloaded. What is cached needs no network."""
     if not name.strip():
         raise UsageError("the name of the model or tokenizer is empty")
-    if (path := Path(name).expanduser()).exists():
-        return path
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's raises for an unknown user)
+    with blaming(path):
+        if path.exists():
+            return path
     if match := _HUB_NAME.fullmatch(name.strip()):
         repo, pick = match["repo"], match["pick"]
         if cached := _cached(repo, pick, weights):
@@ -29,6 +33,12 @@ def locate(name: str, *, weights: bool = True) -> Path:
         if pick or not looks_local:
             return _download(repo, pick, weights)
     raise UsageError(f"{name}: no such file or folder")
+
+
+def display_name(name: str, path: Path) -> str:
+    """A hub name as it was given; of a path, its last part."""
+    is_hub_name = _HUB_NAME.fullmatch(name.strip()) and not Path(name).exists()
+    return name.strip() if is_hub_name else path.absolute().name
 
 
 def _cached(repo: str, pick: str | None, weights: bool) -> Path | None:
@@ -60,7 +70,7 @@ def _download(repo: str, pick: str | None, weights: bool) -> Path:
     files = [sibling.rfilename for sibling in siblings or ()]
     if pick or not {hf_folder.WEIGHTS, hf_folder.INDEX} & set(files):
         if len(found := _matches(files, pick) if pick else []) != 1:
-            raise _no_single_match(repo, pick, found or _models(files))
+            raise _no_single_match(repo, pick, found or model_files(files))
         return fetch(part_names(found[0]))[0]
     folder = fetch([hf_folder.CONFIG])[0].parent
     if weights:
@@ -73,7 +83,7 @@ def _download(repo: str, pick: str | None, weights: bool) -> Path:
     return folder
 
 
-def _models(files: list[str]) -> list[str]:
+def model_files(files: list[str]) -> list[str]:
     """The model files among them, each by its first part. A projector is for images."""
     models = (file for file in files if file.lower().endswith((".gguf", ".m")))
     return sorted({part_names(file)[0] for file in models if "mmproj" not in file.lower()})
@@ -84,7 +94,7 @@ def _matches(files: list[str], pick: str) -> list[str]:
     if named := [f for f in files if pick in (f, PurePosixPath(f).name) and "." in pick]:
         return sorted({part_names(file)[0] for file in named})
     ending = re.compile(rf"(.*[-._/])?{re.escape(pick)}(-\d{{5}}-of-\d{{5}})?\.(gguf|m)", re.I)
-    found = [file for file in _models(files) if ending.fullmatch(file)]
+    found = [file for file in model_files(files) if ending.fullmatch(file)]
     # Some repositories hold a model both whole and in parts.
     return [
         f for f in found if not ((m := PART_NAME.fullmatch(f)) and f"{m['stem']}.gguf" in found)

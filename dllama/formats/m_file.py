@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dllama.errors import UsageError
 from dllama.formats.checkpoint import Tensor
 from dllama.formats.families import not_implemented
@@ -73,9 +75,9 @@ def _weight_format(
     declared = header.values.get(Key.WEIGHT_TYPE)
     if declared is not None and declared not in range(len(WEIGHT_FORMATS)):
         raise not_implemented(f"the weight type {declared}")
-    sizes = []
+    sizes, one_expert = [], replace(config, experts=min(config.experts, 1))
     for weights in WEIGHT_FORMATS if declared is None else [WEIGHT_FORMATS[declared]]:
-        formats = {slot.name: slot.format for slot in slots(config, weights) if not slot.expert}
+        formats = {slot.name: slot.format for slot in slots(one_expert, weights)}
         if any(shapes[name].columns % FORMATS[f].block_values for name, f in formats.items()):
             continue
         taken = {

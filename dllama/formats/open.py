@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dllama.errors import UsageError
 from dllama.formats import gguf_config, gguf_file, hf_folder, m_header
@@ -12,7 +12,7 @@ from dllama.formats.cache import with_weights_in
 from dllama.formats.checkpoint import Checkpoint, Tensor
 from dllama.formats.encoding import block_format
 from dllama.formats.gguf_vocabulary import read_vocabulary
-from dllama.formats.hub import locate
+from dllama.formats.hub import display_name, locate, model_files
 from dllama.formats.m_file import read_m
 from dllama.formats.mapped import MappedFile, blaming
 from dllama.formats.t_file import read_t
@@ -56,9 +56,8 @@ def open_as_stored(model: str, tokenizer: str | None = None) -> Checkpoint:
     path = _locate(model)
     with blaming(path):
         config, tensors, files, own_text = _open_model(path)
-        text = text or own_text()
-    is_hub_name = not Path(model).expanduser().exists()
-    name = str(model).strip() if is_hub_name else path.absolute().name
+    text = text or own_text()
+    name = display_name(str(model), path)
     if text is None:
         return Checkpoint(name, config, tensors, None, config.vocab, files=tuple(files))
     least = config.vocab * _MIN_VOCAB_SHARE if tokenizer else 1
@@ -81,18 +80,20 @@ def open_tokenizer(model: str | None, tokenizer: str | None = None) -> Tokenizer
 
 
 def _locate(name: str, *, weights: bool = True) -> Path:
-    with blaming(Path(name)):
-        path = locate(str(name), weights=weights)
-        if path.is_file():
-            in_folder = path.suffix in _FOLDER_MEMBERS
-            return path.parent if in_folder else path
-        if not path.is_dir():
-            raise UsageError("this is neither a regular file nor a folder")
+    path = locate(str(name), weights=weights)
+    if path.is_file():
+        return path.parent if path.suffix in _FOLDER_MEMBERS else path
+    if not path.is_dir():
+        raise UsageError(f"{name} is neither a regular file nor a folder")
     return path
 
 
 def _open_model(path: Path) -> _Model:
     if path.is_dir():
+        if not (path / hf_folder.CONFIG).exists():
+            choices = ", ".join(model_files([file.name for file in path.iterdir()]))
+            cure = f"; name one of its files: {choices}" if choices else ""
+            raise UsageError(f"the folder has no {hf_folder.CONFIG}{cure}")
         config = hf_folder.read_config(path)
         return _Model(config, *hf_folder.read_weights(path, config), partial(_folder_text, path))
     file = MappedFile(path)
@@ -101,25 +102,22 @@ def _open_model(path: Path) -> _Model:
     (metadata, stored), files = gguf_file.read_gguf(path)
     config = gguf_config.read_config(metadata, stored)
     weights = {name: t for name, t in stored.items() if name not in gguf_config.ROPE_TENSORS}
-    return _Model(
-        config, assemble(config, weights), files, lambda: _text(read_vocabulary(metadata))
-    )
+    return _Model(config, assemble(config, weights), files, partial(_gguf_text, path, metadata))
 
 
 def _open_text(name: str) -> _Text:
     path = _locate(name, weights=False)
-    with blaming(path):
-        if path.is_dir():
-            text = _folder_text(path)
-        elif _is_gguf(file := MappedFile(path)):
-            first = path.with_name(gguf_file.part_names(path.name)[0])
-            text = _text(read_vocabulary(gguf_file.read_part(first).metadata))
-        elif file.memory[:4] == m_header.MAGIC.to_bytes(4, "little"):
-            raise UsageError("a .m file holds no tokenizer; give its .t file with --tokenizer")
-        else:
-            text = _text(read_t(path))
-        if text is None:
-            raise UsageError("it holds no tokenizer")
+    if path.is_dir():
+        text = _folder_text(path)
+    elif _is_gguf(file := MappedFile(path)):
+        first = path.with_name(gguf_file.part_names(path.name)[0])
+        text = _gguf_text(first, gguf_file.read_part(first).metadata)
+    elif file.memory[:4] == m_header.MAGIC.to_bytes(4, "little"):
+        raise UsageError(f"{path} holds no tokenizer; give its .t file with --tokenizer")
+    else:
+        text = _text(read_t(path))
+    if text is None:
+        raise UsageError(f"{path} holds no tokenizer")
     return text
 
 
@@ -128,8 +126,10 @@ def _is_gguf(file: MappedFile) -> bool:
 
 
 def _folder_text(folder: Path) -> _Text | None:
-    if not build.has_tokenizer(folder):
+    files = (folder / "tokenizer.json", folder / "tokenizer.model")
+    if (used := next(filter(Path.is_file, files), None)) is None:
         return None
+    MappedFile(used)  # names a failed download
     return _Text(
         build.folder_tokenizer_size(folder),
         partial(build.folder_tokenizer, folder),
@@ -138,7 +138,11 @@ def _folder_text(folder: Path) -> _Text | None:
     )
 
 
-def _text(vocabulary: Vocabulary | None) -> _Text | None:
-    if vocabulary is None:
-        return None
+def _gguf_text(path: Path, metadata: dict[str, Any]) -> _Text | None:
+    with blaming(path):
+        vocabulary = read_vocabulary(metadata)
+    return _text(vocabulary) if vocabulary else None
+
+
+def _text(vocabulary: Vocabulary) -> _Text:
     return _Text(vocabulary.size, partial(build.build_tokenizer, vocabulary), lambda: vocabulary)

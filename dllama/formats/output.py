@@ -38,7 +38,7 @@ def aligned_runs(tensors: Sequence[Tensor], alignment: int) -> list[Run]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
+def writing(path: Path, cure: str = "") -> Iterator[BinaryIO]:
     """The file appears when the block succeeds. On Linux, not even a killed process leaves one."""
     try:
         with replacing(path) as partial:
@@ -50,7 +50,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
                 if nameless:  # a dir_fd, though unused, makes Python follow the link
                     os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
     except OSError as error:
-        raise DllamaError(f"cannot write {path}: {error.strerror or error}") from None
+        raise DllamaError(f"cannot write {path}: {error.strerror or error}{cure}") from None
 
 
 def _nameless_file(folder: Path) -> BinaryIO | None:

@@ -152,19 +152,26 @@ def _refuse_losses(config: ModelConfig, kept: ModelConfig, container: str) -> No
     """`kept` is what a reader would make of the header about to be written."""
     ours, theirs = _settings(config), _settings(kept)
     for key, value in ours.items():
-        other = theirs.get(key)
-        are_numbers = isinstance(value, float | int) and isinstance(other, float | int)
-        if value != other and not (are_numbers and math.isclose(value, theirs[key], rel_tol=1e-6)):
-            shown = "factors" if isinstance(value, tuple) else value
-            raise UsageError(f"{container} cannot hold this model's {key} ({shown})")
+        if not _same(value, theirs.get(key)):
+            shown = "" if isinstance(value, tuple) else f" ({value})"
+            raise UsageError(f"{container} cannot hold this model's {key}{shown}")
+
+
+def _same(one: object, other: object) -> bool:
+    """Files keep numbers as f32."""
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=1e-6)
+    return one == other
 
 
 def _settings(config: ModelConfig) -> dict[str, Any]:
     """What decides a model's results. Writers reorder rows to suit the file's RoPE pairs."""
     settings = msgspec.structs.asdict(config)
     del settings["family"], settings["rope"], settings["window_rope"]
-    ropes = {"rope": config.rope, "window_rope": config.window_rope or config.rope}
-    for label, rope in list(ropes.items())[: 2 if config.window else 1]:
+    settings["attention_scale"] = config.attention_scale or config.head_dim**-0.5
+    for label, rope in (("rope", config.rope), ("window rope", config.window_rope or config.rope)):
         fields = msgspec.structs.asdict(replace(rope, interleaved=False))
         settings |= {f"{label} {key}": value for key, value in fields.items()}
     return settings
