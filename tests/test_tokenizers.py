@@ -318,3 +318,48 @@ def test_an_unnamed_pretokenizer_runs_but_is_not_converted(tmp_path):
     assert folder_tokenizer(folder).encode(TEXTS[2]) == judge(folder)(TEXTS[2])
     with pytest.raises(UsageError, match="none that GGUF"):
         folder_vocabulary(folder)
+
+
+def places_in(value):
+    """(container, key) for all of a JSON document, but only the start of its long lists."""
+    keys = list(value)[:12] if isinstance(value, dict) else range(min(len(value), 3))
+    for key in keys:
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "gguf"])
+def test_a_wrong_value_anywhere_is_refused_or_works(tmp_path, file):
+    folder = folder_with(tmp_path, "llama")
+    if file == "gguf":
+        metadata = gguf_metadata(tmp_path, folder_vocabulary(FIXTURES / "llama-2024" / "hf"))
+        original = json.dumps(metadata, default=np.ndarray.tolist)
+    else:
+        original = (folder / file).read_bytes()
+    wrong = st.sampled_from(
+        [None, True, -1, 0, 500, 2**70, 0.5, "", "a", "(", [], [[]], {}, {"a": 1}]
+    )
+
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @given(st.data())
+    def check(data):
+        document = json.loads(original)
+        places = list(places_in(document))
+        container, key = places[data.draw(st.integers(0, len(places) - 1))]
+        container[key] = data.draw(wrong)
+        (folder / file).write_text(json.dumps(document))
+        try:
+            if file != "gguf":
+                tokenizer = folder_tokenizer(folder)
+            elif vocabulary := read_vocabulary(document):
+                tokenizer = build_tokenizer(vocabulary)
+            else:
+                return
+            ids = tokenizer.encode(TEXTS[4] + TEXTS[2])
+        except UsageError:
+            return
+        assert all(0 <= token < tokenizer.size for token in ids)
+        tokenizer.decode(range(tokenizer.size))
+
+    check()

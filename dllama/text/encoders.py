@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 
 Merge = str | Sequence[str]  # "left right", or the two apart
 
-# Compiling a whole vocabulary takes far longer than a short prompt's first token. So the first
-# few short texts each get a tokenizer of only the tokens that occur in them.
-SHORT_TEXT = 4096
-SHORT_TEXTS = 4
+# Compiling a whole vocabulary takes up to seconds and hundreds of megabytes. So each text gets a
+# tokenizer of only the tokens that may occur in it, until that has cost about as much.
+SHORT_TEXT = 200_000
+SHORT_TEXTS = 16
 
 
 class Encoder(Protocol):
@@ -59,13 +59,13 @@ class BytePairs:
     def encode(self, texts: Sequence[str], at_start: bool) -> list[list[int]]:
         if at_start and self._space_at_start and not texts[0].startswith((" ", SPACE)):
             texts = [" " + texts[0], *texts[1:]]
-        if self._short_texts_left > 0 and sum(map(len, texts)) <= SHORT_TEXT:
-            self._short_texts_left -= 1
-            compiled = self._compile_for(texts)
-        else:
-            self._short_texts_left = 0
-            compiled = self._whole
-        return [compiled.encode(text).ids for text in texts]
+        narrow = self._short_texts_left > 0 and sum(map(len, texts)) <= SHORT_TEXT
+        self._short_texts_left = self._short_texts_left - 1 if narrow else 0
+        try:
+            compiled = self._compile_for(texts) if narrow else self._whole
+            return [compiled.encode(text).ids for text in texts]
+        except Exception as error:  # before version 1.0 the library raises nothing more specific
+            raise UsageError(f"the tokenizer is not valid: {error}") from None
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -92,8 +92,9 @@ class BytePairs:
         alphabet, speller = self._alphabet
         tokens = self._vocabulary.tokens
         spelled = "".join(tokens[token] for text in texts for token in speller.encode(text).ids)
-        occurring = {text: token for text, token in self._ids.items() if text in spelled}
-        return self._compile(alphabet | occurring, self._merges)
+        runs = {spelled[at : at + size] for size in (2, 3, 4) for at in range(len(spelled))}
+        possible = {t: i for t, i in self._ids.items() if t[:4] in runs and t[-4:] in runs}
+        return self._compile(alphabet | possible, self._merges)
 
     def _compile(self, ids: dict[str, int], merges: Sequence[Merge] | None) -> "CompiledTokenizer":
         from tokenizers import Tokenizer
@@ -101,20 +102,22 @@ class BytePairs:
         pairs = merges_from_ranks(ids) if merges is None else _merges_within(ids, merges)
         model = self._pipeline["model"] | {"vocab": ids, "merges": list(pairs)}
         document = {"version": "1.0", "added_tokens": [], **self._pipeline, "model": model}
-        try:
-            editable: Any = Tokenizer.from_str(msgspec.json.encode(document).decode())
-            # Before version 1.0 the library has no separate step to compile.
-            compiled: CompiledTokenizer = getattr(editable, "compile", lambda: editable)()
-        except ValueError as error:
-            raise UsageError(f"the tokenizer is not valid: {error}") from None
+        editable: Any = Tokenizer.from_str(msgspec.json.encode(document).decode())
+        # Before version 1.0 the library has no separate step to compile.
+        compiled: CompiledTokenizer = getattr(editable, "compile", lambda: editable)()
         return compiled
 
 
 def _merges_within(ids: dict[str, int], merges: Sequence[Merge]) -> Iterable[Sequence[str]]:
     for merge in merges:
-        left, right = merge.partition(" ")[::2] if isinstance(merge, str) else merge
-        if left + right in ids and left in ids and right in ids:
-            yield left, right
+        if joined(merge) in ids:
+            left, right = merge.partition(" ")[::2] if isinstance(merge, str) else merge
+            if left in ids and right in ids:
+                yield left, right
+
+
+def joined(merge: Merge) -> str:
+    return merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge)
 
 
 class SentencePieces:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from dllama.errors import UsageError
-from dllama.text.encoders import BytePairs, SentencePieces
+from dllama.text.encoders import BytePairs, Merge, SentencePieces, joined
 from dllama.text.files import read_text
 from dllama.text.pretokenizers import Json, name_pretokenizer, steps_of
 from dllama.text.tokenizer import Tokenizer
@@ -240,9 +240,8 @@ def _prepend_scheme(step: Json) -> str:
     return "always" if step.get("prepend") == SPACE else "never"
 
 
-def _scores_from_merges(tokens: list[str], merges: Sequence[str | tuple[str, str]]) -> list[float]:
-    joined = [m.replace(" ", "", 1) if isinstance(m, str) else "".join(m) for m in merges]
-    ranks = {text: rank for rank, text in enumerate(dict.fromkeys(joined), start=1)}
+def _scores_from_merges(tokens: list[str], merges: Sequence[Merge]) -> list[float]:
+    ranks = {text: rank for rank, text in enumerate(dict.fromkeys(map(joined, merges)), start=1)}
     return [-float(ranks.get(text, len(ranks) + 1)) for text in tokens]
 
 
