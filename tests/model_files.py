@@ -39,17 +39,13 @@ def edited_gguf(name, path, keys=None, edit=None, **writer_options):
     }
     if edit:
         edit(tensors)
-    finish_gguf(writer, tensors)
-    return path
-
-
-def finish_gguf(writer, tensors):
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
 
 
 def edit_safetensors(folder, edit):

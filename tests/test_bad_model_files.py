@@ -108,6 +108,7 @@ def test_unsupported_tensor_types(tmp_path):
         ({"num_key_value_heads": 3}, "4 heads cannot share 3 KV heads"),
         ({"hidden_size": None}, "hidden_size"),
         ({"rms_norm_eps": float("nan")}, "norm_eps"),
+        ({"rope_scaling": {"factor": 2}}, "no rope_type"),
         ({"rope_scaling": {"type": "linear"}}, "lacks its factor"),
         ({"rope_scaling": {"type": "longrope", "short_factor": [1.0]}}, "needs 8 factors"),
     ],

@@ -38,7 +38,7 @@ def test_keys_of_transformers_5_equal_those_of_4(name, tmp_path):
 
 SHORT, LONG = [1.0, 1.1, 1.3, 1.5, 1.8, 2.0], [1.2, 1.8, 2.5, 4.0, 6.0, 9.0]
 KEYS_OF_4 = {
-    "llama-linear": {"rope_scaling": {"type": "linear", "factor": 4}},
+    "llama-linear": {"hidden_act": "SiLU", "rope_scaling": {"type": " Linear", "factor": 4}},
     "qwen2-yarn": {
         "rope_theta": 1000,
         "max_position_embeddings": 64,

@@ -1,6 +1,7 @@
 """GGUF and .m files of every kind open as they are."""
 
 import json
+import random
 import struct
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from graphs import relative_error
-from model_files import edited_gguf, finish_gguf, join_m, split_m
+from model_files import edited_gguf, join_m, split_m
 from tiny_models import FIXTURES, TinyModel, edited_folder, reference_logits, values
 
 from dllama.formats.gguf_file import read_part
@@ -138,13 +139,26 @@ def test_a_gguf_of_a_vocabulary_alone_gives_a_tokenizer(tmp_path):
     assert open_tokenizer(str(path)).encode(known["prompt"]) == known["prompt_ids"]
 
 
-def test_a_header_may_end_with_a_list_of_strings(tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
-    writer.add_array("words", ["", "é", "b"])
-    finish_gguf(writer, {})
-    data = (tmp_path / "a.gguf").read_bytes()
-    (tmp_path / "b.gguf").write_bytes(data.rstrip(b"\0"))
-    assert read_part(tmp_path / "b.gguf").metadata["words"] == ["", "é", "b"]
+@pytest.mark.parametrize("odd_share", [0, 0.0005, 0.01, 0.5])
+def test_long_lists_of_strings(odd_share, tmp_path):
+    rng = random.Random(0)
+    odd = [
+        b"",
+        b"\0",
+        b"a\0",
+        b"\0" * 7,
+        b"\1" + b"\0" * 7 + b"a",
+        b"\xe4\xbd",
+        b"x" * 256,
+        b"y" * 257,
+    ]
+    usual = [b"a", "Ġé".encode(), b"\n", b"z" * 255]
+    words = [rng.choice(odd if rng.random() < odd_share else usual) for _ in range(20000)]
+    strings = b"".join(struct.pack("<Q", len(word)) + word for word in words)
+    entries = (struct.pack("<QcIIQ", 1, key, 9, 8, len(words)) + strings for key in (b"a", b"b"))
+    (tmp_path / "a.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + b"".join(entries))
+    texts = [word.decode(errors="surrogateescape") for word in words]
+    assert read_part(tmp_path / "a.gguf").metadata == {"a": texts, "b": texts}
 
 
 def test_padding_rows_cannot_be_chosen(tmp_path):

@@ -54,12 +54,17 @@ def not_implemented(feature: str) -> UsageError:
     return UsageError(f"{feature} is not implemented; docs/models.md lists what is")
 
 
+def keyword(value: object) -> str:
+    """A name in a config, as it may have been typed."""
+    return str(value).strip().lower()
+
+
 def activation(name: str | None, family: Family) -> Activation:
     if name is None:
         return family.activation
-    if name not in _ACTIVATIONS:
+    if keyword(name) not in _ACTIVATIONS:
         raise not_implemented(f"the activation {name!r}")
-    return _ACTIVATIONS[name]
+    return _ACTIVATIONS[keyword(name)]
 
 
 def parsed(fields: object, kind: type[Parsed]) -> Parsed:

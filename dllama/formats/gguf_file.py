@@ -10,7 +10,7 @@ import numpy as np
 from dllama.errors import UsageError
 from dllama.formats.families import not_implemented
 from dllama.formats.mapped import MappedFile, MappedTensor, blaming, stored_tensor
-from dllama.graph.blocks import FORMATS
+from dllama.graph.blocks import FORMATS, Bytes
 
 MAGIC = b"GGUF"
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<parts>\d{5})(?P<suffix>\.gguf)", re.I)
@@ -21,8 +21,11 @@ _FORMAT_NAMES = {block.ggml_id: block.name for block in FORMATS.values()}
 
 # Far above any real model's, and low enough that a damaged header is refused at once.
 _MAX_ENTRIES = 1 << 17
-_MAX_STRINGS = 1 << 21
+_MAX_STRINGS = 3 << 19
 _MAX_HEADER_BYTES = 1 << 27
+
+_WINDOW_BYTES = 1 << 17  # of strings, decoded at once
+_FEW = 512  # strings, read one by one
 
 
 class Gguf(NamedTuple):
@@ -114,23 +117,20 @@ class _Parser:
         return np.frombuffer(self.take(count * item.itemsize), item)
 
     def strings(self) -> list[str]:
-        """`string` in a loop, inlined: this is where a vocabulary's time goes."""
         count = self.count("strings", self.strings_left, 8)
         self.strings_left -= count
-        memory, position, last_start = self.file.memory, self.position, self.limit - 8
-        length_at = struct.Struct("<Q").unpack_from
         items: list[str] = []
-        for _ in range(count):
-            start = position + 8
-            position = start + length_at(memory, position)[0]
-            if position > last_start and (position > self.limit or len(items) < count - 1):
-                raise self.overrun()
-            items.append(memory[start:position].decode("utf-8", "surrogateescape"))
-        self.position = position
+        while left := count - len(items):
+            window = self.file.bytes[self.position : min(self.position + _WINDOW_BYTES, self.limit)]
+            found, size = _short_strings(window, left) if left > _FEW else ([], 0)
+            self.position += size
+            items += found
+            if len(found) < _FEW:
+                items += [self.string() for _ in range(min(left - len(found), _FEW))]
         return items
 
     def string(self) -> str:
-        return self.take(self.number("Q")).decode("utf-8", "surrogateescape")
+        return self.take(int.from_bytes(self.take(8), "little")).decode("utf-8", "surrogateescape")
 
     def count(self, what: str, most: int, least_bytes: int) -> int:
         count: int = self.number("Q")
@@ -152,6 +152,25 @@ class _Parser:
 
     def overrun(self) -> UsageError:
         return UsageError(f"the header runs past byte {self.limit:,}: it is truncated or damaged")
+
+
+def _short_strings(window: Bytes, most: int) -> tuple[list[str], int]:
+    """The strings at the start of `window`, and their bytes. A Python loop is too slow.
+
+    It stops before one that is empty, holds a NUL, or is longer than 255 bytes.
+    """
+    zeros = np.flatnonzero(window == 0)
+    zeros = zeros[: min(len(zeros) // 7, most) * 7].reshape(-1, 7)  # each length's upper bytes
+    starts = zeros[:, 0] - 1
+    ends = starts + 8 + window[starts]
+    regular = (starts == np.append(0, ends[:-1])) & (zeros[:, 6] == starts + 7)
+    count = int(np.append(regular, False).argmin()) - 1  # the next one's start vouches for each
+    if count < 1:
+        return [], 0
+    kept = np.ones(ends[count - 1], bool)
+    kept[zeros[:count] - 1] = False  # leaves one NUL in front of each string
+    text = window[: len(kept)][kept].tobytes().decode("utf-8", "surrogateescape")
+    return text.split("\0")[1:], len(kept)
 
 
 def _number_code(kind: int) -> str:

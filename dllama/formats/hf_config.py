@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dllama.errors import UsageError
 from dllama.formats import families
-from dllama.formats.families import FAMILIES, not_implemented, parsed, yarn_magnitude
+from dllama.formats.families import FAMILIES, keyword, not_implemented, parsed, yarn_magnitude
 from dllama.graph.config import Count, ModelConfig, Positions, Positive, RopeConfig, Width
 
 # What transformers assumes for keys that a config leaves out, where it differs by family.
@@ -149,15 +149,15 @@ def read_config(fields: dict[str, Any]) -> ModelConfig:
 def _family(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The family's name and its text model's keys, once all that they ask for is known."""
     model_type, classes = fields.get("model_type"), fields.get("architectures")
-    name = "gemma3" if model_type == "gemma3_text" else model_type
-    if not isinstance(name, str) or name not in FAMILIES:
+    name = keyword(model_type).replace("gemma3_text", "gemma3")
+    if name not in FAMILIES:
         if not model_type and not classes:
             raise UsageError("it names no model_type")
         raise not_implemented(f"the architecture {model_type or classes!r}")
     for kind in parsed(classes or [], list[str]):
         if not kind.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise not_implemented(f"the architecture {kind!r}, which does not generate text,")
-    if model_type == "gemma3":
+    if keyword(model_type) == "gemma3":
         fields = fields | parsed(fields.get("text_config"), dict[str, Any])
     for key in _UNIMPLEMENTED:
         if fields.get(key):
@@ -207,7 +207,9 @@ def _rope(
     name: str, settings: _Settings, head_dim: int, given: dict[str, Any], theta: float
 ) -> RopeConfig:
     fields = {key: value for key, value in given.items() if value is not None}
-    kind = fields.setdefault("rope_type", fields.pop("type", "default"))
+    if "factor" in fields and not fields.keys() & {"rope_type", "type"}:
+        raise UsageError("RoPE scaling has a factor but no rope_type")
+    kind: Any = keyword(fields.setdefault("rope_type", fields.pop("type", "default")))
     if kind == "su" or (kind == "yarn" and name == "phi3"):
         kind = "longrope"  # its earlier names
     if kind not in ("default", "linear", "llama3", "yarn", "longrope"):
