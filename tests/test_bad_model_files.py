@@ -72,6 +72,11 @@ def test_a_folder_of_ggufs_names_them(llama):
     assert "model.gguf" in refusal(llama)
 
 
+def test_other_safetensors_do_not_stand_for_their_folder(llama):
+    other = shutil.copyfile(llama / "hf/model.safetensors", llama / "hf/tuned.safetensors")
+    assert "not a model by itself" in refusal(other)
+
+
 def test_missing_gguf_part(tmp_path):
     edited_gguf("qwen3", tmp_path / "m.gguf", split_max_tensors=9)
     first, second, _ = sorted(tmp_path.iterdir())

@@ -17,6 +17,7 @@ from dllama.cli.main import run
 from dllama.errors import UsageError
 from dllama.formats.encoding import FLOAT_TYPES, encode
 from dllama.formats.open import open_checkpoint
+from dllama.formats.output import writing
 from dllama.formats.synthetic import random_checkpoint
 from dllama.graph import names
 from dllama.graph.blocks import dequantize
@@ -229,6 +230,16 @@ def test_a_nan_weight_is_not_quantised(cache, tmp_path):
 
     assert "NaN" in refusal(edit_safetensors(edited_folder("qwen3", tmp_path), spoil))
     assert not cache()
+
+
+def test_writing_where_every_file_needs_a_name(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    with writing(tmp_path / "a") as file:
+        file.write(b"whole")
+    with pytest.raises(KeyboardInterrupt), writing(tmp_path / "a") as file:
+        file.write(b"half")
+        raise KeyboardInterrupt
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"whole"]
 
 
 def run_with(prelude, *arguments):

@@ -81,6 +81,12 @@ def open_tokenizer(model: str | None, tokenizer: str | None = None) -> Tokenizer
 
 def _locate(name: str, *, weights: bool = True) -> Path:
     path = locate(str(name), weights=weights)
+    is_weights = path.suffix == ".safetensors" and path.is_file()
+    if is_weights and path not in hf_folder.weight_files(path.parent):
+        raise UsageError(
+            f"{name} is not a model by itself: name a folder that has {hf_folder.CONFIG}, "
+            f"and {hf_folder.WEIGHTS} or {hf_folder.INDEX}"
+        )
     if path.is_file():
         return path.parent if path.suffix in _FOLDER_MEMBERS else path
     if not path.is_dir():
