@@ -1,0 +1,221 @@
+"""Records dispatches and copies into command buffers, submits them and waits for them."""
+
+import struct
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dllama.backends.vulkan.api import Handle, check, create, ffi, lib, vk
+from dllama.backends.vulkan.device import Device
+from dllama.backends.vulkan.memory import Buffer, Region
+from dllama.backends.vulkan.pipelines import BINDINGS, Kernel, manifest
+
+NONE = 0xFFFFFFFF  # for an argument that names nothing
+_SPIN_SECONDS = 0.01  # waking from a blocking wait costs 30 µs, which a longer wait hides
+_DEADLINE_NS = 60 * 10**9  # for each submission
+_COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+_ANY_STAGE = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
+_BETWEEN_SHADERS = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT,
+    dstAccessMask=vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT,
+)
+_BEFORE_ANYTHING = vk.VkMemoryBarrier(
+    srcAccessMask=vk.VK_ACCESS_MEMORY_WRITE_BIT,
+    dstAccessMask=vk.VK_ACCESS_MEMORY_READ_BIT
+    | vk.VK_ACCESS_MEMORY_WRITE_BIT
+    | vk.VK_ACCESS_HOST_READ_BIT,
+)
+
+# Each row of the array is (source offset, destination offset, size).
+Copy = tuple[Buffer, Buffer, ArrayLike]
+
+
+@dataclass
+class Dispatch:
+    """Buffers and arguments go by their names in the shader. An absent argument is zero."""
+
+    label: str
+    kernel: Kernel
+    groups: tuple[int, int, int]
+    buffers: dict[str, Region]
+    arguments: dict[str, float]
+    operations: int = 0
+    follows: bool = True  # False if it may overlap the dispatch before it
+
+
+@cache
+def _argument_layout(shader: str) -> tuple[dict[str, float], struct.Struct]:
+    kinds = manifest()["shaders"][shader]["arguments"]
+    codes = "".join("f" if kind == "float" else "I" for kind in kinds.values())
+    return dict.fromkeys(kinds, 0), struct.Struct(f"={codes}")
+
+
+def _barrier(commands: Handle, before: int, after: int, barrier: Handle) -> None:
+    nothing = (0, ffi.NULL) * 2
+    lib.vkCmdPipelineBarrier(commands, before, after, 0, 1, ffi.addressof(barrier), *nothing)
+
+
+class Recording:
+    """Command buffers that are submitted one by one, any number of times."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._pool = create("CommandPool", device.handle, queueFamilyIndex=device.family)
+        self._descriptors: Handle = ffi.NULL
+        self._queries: Handle = ffi.NULL
+        self._labels: list[str] = []  # of the spans between timestamps
+        self.submissions: list[Handle] = []
+
+    def record_copies(self, copies: Iterable[Copy]) -> None:
+        commands = self._begin()
+        for source, destination, spans in copies:
+            regions = np.ascontiguousarray(spans, np.uint64)
+            pointer = ffi.from_buffer("VkBufferCopy[]", regions)
+            lib.vkCmdCopyBuffer(commands, source.handle, destination.handle, len(regions), pointer)
+        self._end(commands)
+
+    def record(self, dispatches: Sequence[Dispatch], work_limit: int, timed: bool) -> None:
+        """Starts a new submission before any would pass `work_limit` operations."""
+        shared = self._device.pipelines
+        pipelines = shared.get(dispatch.kernel for dispatch in dispatches)
+        sets = self._describe(dispatches)
+        commands, work = self._begin(), 0
+        if timed and self._device.timestamp_bits:
+            self._start_timing(commands, len(dispatches) + 1)
+        for index, dispatch in enumerate(dispatches):
+            if work and work + dispatch.operations > work_limit:
+                self._end(commands)
+                commands, work = self._begin(), 0
+            elif index and dispatch.follows:
+                _barrier(commands, _COMPUTE, _COMPUTE, _BETWEEN_SHADERS)
+            work += dispatch.operations
+            zeros, packer = _argument_layout(dispatch.kernel.shader)
+            arguments = packer.pack(*(zeros | dispatch.arguments).values())
+            point, stage = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_SHADER_STAGE_COMPUTE_BIT
+            lib.vkCmdBindPipeline(commands, point, pipelines[dispatch.kernel])
+            lib.vkCmdBindDescriptorSets(
+                commands, point, shared.layout, 0, 1, sets + index, 0, ffi.NULL
+            )
+            lib.vkCmdPushConstants(commands, shared.layout, stage, 0, len(arguments), arguments)
+            lib.vkCmdDispatch(commands, *dispatch.groups)
+            last = index + 1 == len(dispatches) or dispatches[index + 1].label != dispatch.label
+            if self._queries and last:
+                self._labels.append(dispatch.label)
+                lib.vkCmdWriteTimestamp(commands, _COMPUTE, self._queries, len(self._labels))
+        self._end(commands)
+
+    def timings(self) -> list[tuple[str, float]]:
+        """Seconds by label, for the run that has just ended."""
+        if not self._queries:
+            return []
+        ticks = np.zeros(len(self._labels) + 1, np.uint64)
+        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        into = ticks.nbytes, ffi.from_buffer(ticks), ticks.itemsize, flags
+        check(lib.vkGetQueryPoolResults(self._device.handle, self._queries, 0, len(ticks), *into))
+        spans = np.diff(ticks) & np.uint64((1 << self._device.timestamp_bits) - 1)
+        seconds = spans * (self._device.adapter.limits.timestampPeriod * 1e-9)
+        return list(zip(self._labels, seconds.tolist(), strict=True))
+
+    def free(self) -> None:
+        lib.vkDestroyCommandPool(self._device.handle, self._pool, ffi.NULL)
+        lib.vkDestroyDescriptorPool(self._device.handle, self._descriptors, ffi.NULL)
+        lib.vkDestroyQueryPool(self._device.handle, self._queries, ffi.NULL)
+        self._pool = self._descriptors = self._queries = ffi.NULL
+
+    def _begin(self) -> Handle:
+        allocated = ffi.new("VkCommandBuffer[1]")
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        check(lib.vkAllocateCommandBuffers(self._device.handle, ffi.addressof(info), allocated))
+        begin = vk.VkCommandBufferBeginInfo()
+        check(lib.vkBeginCommandBuffer(allocated[0], ffi.addressof(begin)))
+        self.submissions.append(vk.VkSubmitInfo(commandBufferCount=1, pCommandBuffers=allocated))
+        return allocated[0]
+
+    def _end(self, commands: Handle) -> None:
+        _barrier(commands, _ANY_STAGE, _ANY_STAGE | vk.VK_PIPELINE_STAGE_HOST_BIT, _BEFORE_ANYTHING)
+        check(lib.vkEndCommandBuffer(commands))
+
+    def _start_timing(self, commands: Handle, count: int) -> None:
+        self._queries = create(
+            "QueryPool", self._device.handle, queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count
+        )
+        lib.vkCmdResetQueryPool(commands, self._queries, 0, count)
+        lib.vkCmdWriteTimestamp(commands, _COMPUTE, self._queries, 0)
+
+    def _describe(self, dispatches: Sequence[Dispatch]) -> Handle:
+        device, kind = self._device.handle, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        count = len(dispatches)
+        sizes = [vk.VkDescriptorPoolSize(kind, count * BINDINGS)]
+        self._descriptors = create("DescriptorPool", device, maxSets=count, pPoolSizes=sizes)
+        sets = ffi.new("VkDescriptorSet[]", count)
+        info = vk.VkDescriptorSetAllocateInfo(
+            descriptorPool=self._descriptors,
+            pSetLayouts=[self._device.pipelines.set_layout] * count,
+        )
+        check(lib.vkAllocateDescriptorSets(device, ffi.addressof(info), sets))
+        write = vk.VkWriteDescriptorSet(descriptorCount=BINDINGS, descriptorType=kind)
+        for index, dispatch in enumerate(dispatches):
+            numbers = manifest()["shaders"][dispatch.kernel.shader]["buffers"]
+            # Every binding must be valid, and nothing writes the vectors.
+            regions = [dispatch.buffers["vectors"]] * BINDINGS
+            for name, region in dispatch.buffers.items():
+                regions[numbers[name]] = region
+            infos = ffi.new(
+                "VkDescriptorBufferInfo[]", [(r.buffer.handle, r.offset, r.size) for r in regions]
+            )
+            write.dstSet, write.pBufferInfo = sets[index], infos
+            lib.vkUpdateDescriptorSets(device, 1, ffi.addressof(write), 0, ffi.NULL)
+        return sets
+
+
+class Runner:
+    """Has at most one recording in flight."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._fence = ffi.new("VkFence*", create("Fence", device.handle))
+        self._in_flight = 0  # submissions
+        self._disposable: Recording | None = None
+        # A software device needs the core that a spinning wait would take.
+        self._spin_seconds = 0 if device.adapter.kind == "software" else _SPIN_SECONDS
+
+    def start(self, recording: Recording) -> None:
+        device, last = self._device, recording.submissions[-1]
+        with device.queue_lock:
+            for submission in recording.submissions:
+                fence = self._fence[0] if submission is last else ffi.NULL
+                check(lib.vkQueueSubmit(device.queue, 1, ffi.addressof(submission), fence))
+        self._in_flight = len(recording.submissions)
+
+    def start_copies(self, copies: Iterable[Copy]) -> None:
+        self.wait()
+        self._disposable = Recording(self._device)
+        self._disposable.record_copies(copies)
+        self.start(self._disposable)
+
+    def wait(self) -> None:
+        if not self._in_flight:
+            return
+        device, fence, status = self._device.handle, self._fence[0], lib.vkGetFenceStatus
+        stop_spinning = time.perf_counter() + self._spin_seconds
+        while (result := status(device, fence)) > 0 and time.perf_counter() < stop_spinning:
+            pass
+        if result:
+            check(lib.vkWaitForFences(device, 1, self._fence, 1, _DEADLINE_NS * self._in_flight))
+        check(lib.vkResetFences(device, 1, self._fence))
+        self._in_flight = 0
+        self._dispose()
+
+    def close(self) -> None:
+        self._dispose()
+        lib.vkDestroyFence(self._device.handle, self._fence[0], ffi.NULL)
+        self._fence[0], self._in_flight = ffi.NULL, 0
+
+    def _dispose(self) -> None:
+        if self._disposable:
+            self._disposable.free()
+            self._disposable = None

@@ -1,0 +1,55 @@
+"""An open device, which every program of the process shares."""
+
+import threading
+from functools import cache
+
+from dllama.backends.vulkan.adapter import DOT, MATRIX, MATRIX_EXTENSION, Adapter, find_adapter
+from dllama.backends.vulkan.api import Handle, create, ffi, lib, listed, vk
+from dllama.backends.vulkan.pipelines import Pipelines
+
+
+def _features(adapter: Adapter) -> Handle:
+    if DOT not in adapter.tiers:
+        return None
+    if MATRIX not in adapter.tiers:
+        return vk.VkPhysicalDeviceVulkan13Features(shaderIntegerDotProduct=True)
+    return vk.VkPhysicalDeviceVulkan13Features(
+        pNext=vk.VkPhysicalDeviceVulkan12Features(
+            pNext=vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True),
+            shaderFloat16=True,
+            vulkanMemoryModel=True,
+        ),
+        shaderIntegerDotProduct=True,
+        subgroupSizeControl=True,
+        computeFullSubgroups=True,
+    )
+
+
+class Device:
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        families = listed(
+            lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", adapter.handle
+        )
+        self.family = next(
+            i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+        )
+        self.timestamp_bits: int = families[self.family].timestampValidBits
+        extensions = list(adapter.extensions & {"VK_KHR_portability_subset"})
+        queues = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
+        self.handle = create(
+            "Device",
+            adapter.handle,
+            pNext=_features(adapter),
+            pQueueCreateInfos=[queues],
+            ppEnabledExtensionNames=extensions + [MATRIX_EXTENSION] * (MATRIX in adapter.tiers),
+        )
+        queue = ffi.new("VkQueue*")
+        lib.vkGetDeviceQueue(self.handle, self.family, 0, queue)
+        self.queue, self.queue_lock = queue[0], threading.Lock()
+        self.pipelines = Pipelines(self.handle, adapter)
+
+
+@cache
+def open_device(index: int) -> Device:
+    return Device(find_adapter(index))

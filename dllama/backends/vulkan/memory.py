@@ -1,0 +1,138 @@
+"""A program's buffers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dllama.backends.vulkan.api import Handle, check, create, ffi, lib, vk
+from dllama.backends.vulkan.device import Device
+from dllama.errors import DllamaError
+from dllama.graph.blocks import Bytes
+
+ALIGNMENT = 256  # the most that any device asks of a binding's offset
+_USAGE = (
+    vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+)
+_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
+
+
+class Buffer:
+    """Has no memory until `allocate`. One on the host is mapped, as `bytes`."""
+
+    bytes: Bytes
+
+    def __init__(self, device: Device, on_host: bool) -> None:
+        self._device, self._on_host = device, on_host
+        self.handle: Handle = ffi.NULL
+        self._memory: Handle = ffi.NULL
+        self.size = 0
+
+    def allocate(self, size: int) -> None:
+        """Drops any earlier contents."""
+        self.free()
+        device = self._device.handle
+        self.handle = create("Buffer", device, size=size, usage=_USAGE)
+        needs = vk.vkGetBufferMemoryRequirements(device, self.handle)
+        info = vk.VkMemoryAllocateInfo(
+            allocationSize=needs.size, memoryTypeIndex=self._memory_type(needs.memoryTypeBits)
+        )
+        memory = ffi.new("VkDeviceMemory*")
+        check(lib.vkAllocateMemory(device, ffi.addressof(info), ffi.NULL, memory))
+        self._memory = memory[0]
+        check(lib.vkBindBufferMemory(device, self.handle, self._memory, 0))
+        if self._on_host:
+            address = ffi.new("void**")
+            check(lib.vkMapMemory(device, self._memory, 0, size, 0, address))
+            self.bytes = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
+        self.size = size
+
+    def free(self) -> None:
+        lib.vkDestroyBuffer(self._device.handle, self.handle, ffi.NULL)
+        lib.vkFreeMemory(self._device.handle, self._memory, ffi.NULL)
+        self.handle, self._memory, self.size = ffi.NULL, ffi.NULL, 0
+        self.bytes = np.empty(0, np.uint8)
+
+    def whole(self) -> "Region":
+        return Region(self, 0, self.size)
+
+    def _memory_type(self, allowed: int) -> int:
+        adapter = self._device.adapter
+
+        def fitness(index: int) -> tuple[bool, bool]:
+            kind = adapter.memory.memoryTypes[index]
+            flags = kind.propertyFlags
+            if self._on_host:
+                cached = flags & vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+                return flags & _MAPPABLE == _MAPPABLE, bool(cached)
+            local = flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+            return bool(local), kind.heapIndex == adapter.heap
+
+        types = range(adapter.memory.memoryTypeCount)
+        return max((index for index in types if allowed >> index & 1), key=fitness)
+
+
+class Region(NamedTuple):
+    buffer: Buffer
+    offset: int
+    size: int
+
+    def part(self, offset: int, size: int) -> "Region":
+        return Region(self.buffer, self.offset + offset, size)
+
+    def mapped(self) -> Bytes:
+        return self.buffer.bytes[self.offset : self.offset + self.size]
+
+
+class Memory:
+    """Owns every buffer. Scratch buffers are asked for by name, and only ever grow."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._buffers: list[Buffer] = []
+        self._scratch: dict[tuple[str, bool], Buffer] = {}
+        self._wanted: dict[Buffer, int] = {}
+
+    def allocate(self, size: int, on_host: bool = False) -> Buffer:
+        buffer = Buffer(self._device, on_host)
+        self._buffers.append(buffer)
+        buffer.allocate(size)
+        return buffer
+
+    def release(self, buffer: Buffer) -> None:
+        self._buffers.remove(buffer)
+        buffer.free()
+
+    def scratch(self, name: str, words: int, on_host: bool = False) -> Region:
+        """It has its memory after `settle`."""
+        if (name, on_host) not in self._scratch:
+            self._scratch[name, on_host] = Buffer(self._device, on_host)
+            self._buffers.append(self._scratch[name, on_host])
+        buffer, size = self._scratch[name, on_host], 4 * words
+        if size > self._device.adapter.limits.maxStorageBufferRange:
+            raise DllamaError(f"a step needs {size >> 20} MiB for {name}: more than the GPU binds")
+        if size > buffer.size:
+            self._wanted[buffer] = max(size, self._wanted.get(buffer, 0))
+        return Region(buffer, 0, size)
+
+    def will_move(self) -> bool:
+        """Whether `settle` is going to replace a buffer that recordings may name."""
+        return any(buffer.size for buffer in self._wanted)
+
+    def settle(self) -> None:
+        while self._wanted:
+            buffer, size = self._wanted.popitem()
+            buffer.allocate(size)
+
+    def close(self) -> None:
+        while self._buffers:
+            self._buffers.pop().free()

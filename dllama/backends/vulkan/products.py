@@ -1,0 +1,198 @@
+"""Dispatches matrix products, and the packing of their operands."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from dllama.backends.vulkan.commands import NONE
+from dllama.backends.vulkan.memory import Region, ceil_div
+from dllama.backends.vulkan.pipelines import Kernel, kernel
+from dllama.backends.vulkan.script import Script
+from dllama.backends.vulkan.weights import TILE_ROWS, UNIT, Matrix
+from dllama.graph.blocks import FORMATS
+from dllama.graph.ops import Norm
+
+
+class Packing(IntEnum):
+    """The first two are described in operand.glsl, and the last in pack_half.comp."""
+
+    FLOAT = 1
+    INT8 = 2
+    HALF = 3
+
+
+class Mode(IntEnum):
+    STORE = 0
+    ACCUMULATE = 1
+    GATE_BY_RESULT = 2
+
+
+class Routing(IntEnum):
+    DENSE = 0
+    ONE_CHOICE = 1
+    GROUPED = 2
+
+
+_UNIT_WORDS = {Packing.FLOAT: 36, Packing.INT8: 12, Packing.HALF: 16}
+
+
+@dataclass
+class Operand:
+    """What a product reads: a buffer's rows, normed and packed."""
+
+    source: Region
+    rows: int
+    width: int
+    norm: Norm | None
+    packing: Packing
+    region: Region
+    packed: bool = False
+
+    @property
+    def scales_at(self) -> int:
+        return self.rows * ceil_div(self.width, UNIT) * _UNIT_WORDS[self.packing] // 4
+
+
+@dataclass(frozen=True)
+class Choices:
+    """How a mixture's rows go to its experts."""
+
+    routing: Routing
+    routes: Region
+    batch: int
+    batches: int
+    per_row: int
+
+
+@dataclass
+class Product:
+    matrix: Matrix
+    operand: Operand
+    result: Region
+    result_width: int
+    first_column: int = 0
+    channels: range | None = None  # None: all
+    mode: Mode = Mode.STORE
+    choices: Choices | None = None
+    then: Operand | None = None  # the result's next use, if this product writes all of it
+    arguments: dict[str, float] = field(default_factory=dict)
+
+
+class Handover(NamedTuple):
+    buffers: dict[str, Region]
+    arguments: dict[str, float]
+
+
+def choose_packing(script: Script, matrices: list[Matrix], rows: int) -> Packing:
+    tuning, activations = script.tuning, script.graph.activations
+    if tuning.matrix_shape and activations != "f32" and rows >= tuning.matmul_rows:
+        return Packing.HALF
+    quantized = all(FORMATS[matrix.layout.format].quantized for matrix in matrices)
+    integers = tuning.integer_dot and activations == "q80" and quantized
+    return Packing.INT8 if integers else Packing.FLOAT
+
+
+def plan_operand(
+    script: Script,
+    name: str,
+    source: Region,
+    rows: int,
+    width: int,
+    norm: Norm | None,
+    packing: Packing,
+) -> Operand:
+    words = rows * (ceil_div(width, UNIT) * _UNIT_WORDS[packing] + 4)
+    return Operand(source, rows, width, norm, packing, script.memory.scratch(name, words))
+
+
+def hand_over(script: Script, operand: Operand | None) -> Handover:
+    """What a kernel needs in order to pack the next operand on its way out."""
+    if not operand or operand.packing == Packing.HALF:
+        return Handover({"nextoperand": script.memory.scratch("nothing", 4)}, {"next_norm": NONE})
+    operand.packed = True
+    arguments = {"next_kind": operand.packing, "next_norm": script.norm_at(operand.norm)}
+    return Handover({"nextoperand": operand.region}, dict(arguments))
+
+
+def pack(script: Script, operand: Operand) -> None:
+    if operand.packed:
+        return
+    if operand.packing != Packing.HALF:
+        buffers, arguments = hand_over(script, operand)
+        buffers["source"] = operand.source
+        script.run_on_columns("pack", operand.rows, operand.width, buffers, **arguments)
+        return
+    script.run(
+        kernel("pack_half", script.tuning.threads),
+        (operand.rows, 1, 1),
+        {"source": operand.source, "nextoperand": operand.region},
+        width=operand.width,
+        norm=script.norm_at(operand.norm),
+        eps=operand.norm.eps if operand.norm else 0,
+        scales_at=operand.scales_at,
+    )
+    operand.packed = True
+
+
+def _choose_kernel(script: Script, product: Product) -> tuple[Kernel, int, int]:
+    """Also returns a workgroup's step rows and channels."""
+    tuning, matrix, choices = script.tuning, product.matrix, product.choices
+    constants = {
+        "format": FORMATS[matrix.layout.format].ggml_id,
+        "block_units": matrix.layout.block_units,
+        "wide_pieces": matrix.layout.wide_pieces,
+        "narrow_pieces": matrix.layout.narrow_pieces,
+        "routing": choices.routing if choices else Routing.DENSE,
+        "gated": matrix.gated,
+    }
+    if product.operand.packing == Packing.HALF and (shape := tuning.matrix_shape):
+        rows, batches = (choices.batch, choices.batches) if choices else (script.rows, None)
+        tile = tuning.matmul_tile(matrix, rows, batches)
+        constants |= {**tile._asdict(), **shape._asdict(), "pool_size": tile.pool_size(shape)}
+        threads = tile.subgroups * shape.subgroup_size
+        return kernel("matmul", threads, **constants), tile.batch, tile.height >> matrix.gated
+    batch = choices.batch if choices else tuning.matvec_batch(script.rows)
+    batches = choices.batches if choices else script.rows // batch
+    slices, run = tuning.matvec_shape(matrix, batch, batches * ceil_div(matrix.channels, TILE_ROWS))
+    shader = "matvec_int8" if product.operand.packing == Packing.INT8 else "matvec"
+    return kernel(shader, slices * TILE_ROWS, batch=batch, run=run, **constants), batch, TILE_ROWS
+
+
+def multiply(script: Script, product: Product) -> None:
+    matrix, operand, choices = product.matrix, product.operand, product.choices
+    pack(script, operand)
+    chosen, batch, height = _choose_kernel(script, product)
+    batches = choices.batches if choices else script.rows // batch
+    buffers = {"operand": operand.region, "result": product.result}
+    arguments: dict[str, float] = {
+        "count_at": script.count_at,
+        "units": matrix.units,
+        "result_width": product.result_width,
+        "mode": product.mode,
+        "bias": NONE,
+        "experts": matrix.experts,
+        "inverse_width": 1 / operand.width if operand.norm else 0,
+        "eps": operand.norm.eps if operand.norm else 0,
+        "scales_at": operand.scales_at,
+    }
+    if choices:
+        buffers["routes"] = choices.routes
+        arguments["choices"] = choices.per_row
+        arguments["rows_per_input"] = script.rows * choices.per_row // operand.rows
+    if operand.packing != Packing.HALF:
+        handover = hand_over(script, product.then)
+        buffers |= handover.buffers
+        arguments |= handover.arguments
+
+    channels = product.channels or range(matrix.channels)
+    channel_work = 2 * batches * batch * matrix.columns * (1 + matrix.gated)
+    for window, weights in matrix.windows(channels, script.tuning.work_limit // channel_work):
+        script.run(
+            chosen,
+            (batches, ceil_div(len(window), height), 1),
+            buffers | {"weights": weights},
+            len(window) * channel_work,
+            channels=len(window),
+            first_column=product.first_column + window.start - channels.start,
+            **arguments | product.arguments,
+        )

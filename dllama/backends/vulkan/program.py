@@ -1,0 +1,216 @@
+"""A graph on one GPU: records each segment once for a bucket of steps, and replays it."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+
+from dllama.backends.vulkan.commands import Recording, Runner
+from dllama.backends.vulkan.device import open_device
+from dllama.backends.vulkan.kv_cache import KvCache
+from dllama.backends.vulkan.lowering import Ports, lower
+from dllama.backends.vulkan.memory import Memory
+from dllama.backends.vulkan.script import Script
+from dllama.backends.vulkan.step_data import Bucket, StepLayout, StepWriter, Turns, run_starts
+from dllama.backends.vulkan.tuning import Tuning, power_above
+from dllama.backends.vulkan.weights import Weights
+from dllama.errors import DllamaError, UsageError
+from dllama.graph.blocks import Bytes, Floats
+from dllama.graph.ops import Attend, Graph
+from dllama.graph.step import MAX_CANDIDATES, PAGE_POSITIONS, Candidates, Routing, Step
+
+_SMALLEST_DEPTH, _DEPTH_FACTOR = 8, 4  # in pages
+_SMALLEST_TABLE = 1024
+_MOST_BUCKETS = 64  # a busy server meets ever new ones
+
+
+class _Replay:
+    """A recording, with views of the host's memory that it reads and writes."""
+
+    def __init__(self, recording: Recording, ports: Ports, bucket: Bucket) -> None:
+        self.recording, self.head = recording, ports.head
+        self.input = ports.input.mapped().view(np.float32).reshape(bucket.rows, -1)
+        if ports.output:
+            self.output = ports.output.mapped().view(np.float32).reshape(bucket.rows, -1)
+        if ports.routes:
+            routes = ports.routes.mapped().view(np.int32).reshape(bucket.rows, -1, 2)
+            self.routing = Routing(routes[..., 0], routes.view(np.float32)[..., 1])
+        self.candidates = None
+        if ports.head and ports.head.candidates:
+            count = bucket.candidates
+            words = ports.head.candidates.mapped().view(np.float32).reshape(bucket.wanted, -1)
+            self.candidates = words, count
+
+
+class VulkanProgram:
+    def __init__(
+        self, graph: Graph, index: int, tier: str | None = None, tuning: Tuning | None = None
+    ) -> None:
+        """Takes the device's best tier by default. Tests pass a `tuning` of their own."""
+        self._graph, self._device = graph, open_device(index)
+        adapter = self._device.adapter
+        if tier not in (None, *adapter.tiers):
+            raise UsageError(f"{adapter.name} cannot run the {tier} shaders")
+        self.device = f"vulkan:{index} ({adapter.name})"
+        self._tuning = tuning or Tuning.of(adapter, tier or adapter.tiers[0])
+        attends = [op for s in graph.segments for op in s.ops if isinstance(op, Attend)]
+        self._turns = {op.rope: Turns(op.rope) for op in attends}
+        self._attention_shapes = list({(op.group, op.head_dim): op for op in attends}.values())
+        self._replays: dict[Bucket, dict[tuple[int, bool], _Replay]] = {}
+        self._writers: dict[tuple[int, int], StepWriter] = {}
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._profiling = False
+        self._memory, self._runner = Memory(self._device), Runner(self._device)
+        limit = self._tuning.binding_limit
+        self._cache = KvCache(graph, self._memory, self._runner, limit)
+        try:
+            self._weights = Weights(graph, self._memory, self._runner, limit)
+        except DllamaError:
+            self.close()
+            raise
+        self.weight_bytes = self._weights.nbytes
+
+    def load(self, name: str, expert: int, first_row: int, raw: Bytes) -> None:
+        self._weights.load(name, expert, first_row, raw)
+
+    def begin(self, step: Step) -> None:
+        self._weights.finish_loading()
+        self._runner.wait()
+        for windowed, capacity in self._cache.capacity.items():
+            pages = int((step.window_pages if windowed else step.pages).max()) + 1
+            if pages > capacity:
+                self._forget()
+                self._cache.grow(windowed, pages)
+
+        self._rows, self._wanted = rows, wanted = len(step.positions), len(step.wanted)
+        last_position, depth = max(step.positions.tolist()), _SMALLEST_DEPTH
+        while depth * PAGE_POSITIONS <= last_position:
+            depth *= _DEPTH_FACTOR
+        row_bucket = self._tuning.row_bucket(rows)
+        run_rows = self._run_rows(row_bucket) if rows > len(step.pages) else 1
+        starts = run_starts(step, run_rows) if run_rows > 1 else None
+        self._bucket = bucket = Bucket(
+            rows=row_bucket,
+            wanted=self._tuning.row_bucket(wanted),
+            gathers=wanted < rows,
+            candidates=MAX_CANDIDATES if step.candidates > 1 else step.candidates,
+            depth=depth,
+            runs=0 if starts is None else power_above(len(starts)),
+            run_rows=run_rows,
+            table_words=max(_SMALLEST_TABLE, power_above(step.pages.size)),
+        )
+        if bucket not in self._replays and len(self._replays) >= _MOST_BUCKETS:
+            self._drop(next(iter(self._replays)))
+        writer = self._writers.get((bucket.rows, bucket.table_words)) or self._make_writer()
+        writer.write(step, last_position, starts)
+        self._step_unsent = True
+
+    def submit(self, segment: int, x: Floats, routing: Routing | None = None) -> None:
+        self._runner.wait()
+        key = segment, self._step_unsent
+        self._replay = replay = self._replays.get(self._bucket, {}).get(key) or self._record(*key)
+        replay.input[: self._rows] = x
+        if routing:
+            replay.routing.experts[: self._rows] = routing.experts
+            replay.routing.weights[: self._rows] = routing.weights
+        if replay.recording.submissions:
+            self._runner.start(replay.recording)
+        self._step_unsent = False
+
+    def collect(self) -> Floats:
+        self._finish()
+        # A copy, since a view would dangle once the buffer grows.
+        return self._replay.output[: self._rows].copy()
+
+    def collect_candidates(self) -> Candidates | None:
+        self._finish()
+        if not self._replay.candidates:
+            return None
+        words, count = self._replay.candidates
+        words = words[: self._wanted].copy()
+        ids = words.view(np.int32)[:, :count]
+        return Candidates(ids, words[:, count:-2], words[:, -2], words[:, -1])
+
+    def logits(self) -> Floats:
+        pieces = self._replay.head.logits if self._replay.head else []
+        logits = np.empty((self._wanted, pieces[-1][0].stop if pieces else 0), np.float32)
+        for ids, region in pieces:
+            # Nothing recorded names this buffer, so it may move.
+            landing = self._memory.scratch("logits", self._wanted * len(ids), on_host=True)
+            self._memory.settle()
+            self._runner.start_copies([(region.buffer, landing.buffer, [(0, 0, landing.size)])])
+            self._runner.wait()
+            logits[:, ids.start : ids.stop] = (
+                landing.mapped().view(np.float32).reshape(-1, len(ids))
+            )
+        return logits
+
+    def profile(self, enabled: bool) -> dict[str, float]:
+        seconds, self._seconds = dict(self._seconds), defaultdict(float)
+        if enabled != self._profiling:
+            self._runner.wait()
+            self._forget()
+            self._profiling = enabled
+        return seconds
+
+    def close(self) -> None:
+        with suppress(DllamaError):  # a lost device still takes its memory back
+            self._runner.wait()
+        self._forget()
+        self._runner.close()
+        self._memory.close()
+        self._device.pipelines.save()
+
+    def _run_rows(self, rows: int) -> int:
+        tiles = (self._tuning.attention_tile(op, rows) for op in self._attention_shapes)
+        return min((tile.rows for tile in tiles), default=1)
+
+    def _script(self) -> Script:
+        bucket, windowed = self._bucket, True in self._cache.capacity
+        layout = StepLayout(bucket.rows, bucket.table_words, list(self._turns), windowed)
+        parts = self._graph, self._tuning, self._memory, self._weights, self._cache
+        return Script(*parts, bucket, layout, bucket.rows)
+
+    def _make_writer(self) -> StepWriter:
+        script = self._script()
+        region = script.step_region(on_host=True)
+        script.step_region()  # grown now, it cannot lose a step that one segment has sent
+        self._settle()
+        writer = StepWriter(script.layout, region, self._turns)
+        self._writers[self._bucket.rows, self._bucket.table_words] = writer
+        return writer
+
+    def _record(self, segment: int, sends_step: bool) -> _Replay:
+        script = self._script()
+        ports = lower(script, self._graph.segments[segment], sends_step)
+        self._settle()
+        replay = _Replay(Recording(self._device), ports, self._bucket)
+        try:
+            if script.dispatches:
+                replay.recording.record(script.dispatches, self._tuning.work_limit, self._profiling)
+        except BaseException:
+            replay.recording.free()
+            raise
+        self._replays.setdefault(self._bucket, {})[segment, sends_step] = replay
+        return replay
+
+    def _finish(self) -> None:
+        self._runner.wait()
+        if self._profiling:
+            for label, seconds in self._replay.recording.timings():
+                self._seconds[label] += seconds
+
+    def _settle(self) -> None:
+        if self._memory.will_move():
+            self._forget()
+        self._memory.settle()
+
+    def _forget(self) -> None:
+        """Drops all that names a buffer."""
+        self._writers.clear()
+        for bucket in list(self._replays):
+            self._drop(bucket)
+
+    def _drop(self, bucket: Bucket) -> None:
+        for replay in self._replays.pop(bucket).values():
+            replay.recording.free()

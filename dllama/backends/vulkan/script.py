@@ -1,0 +1,64 @@
+"""Collects the dispatches of one segment, for one bucket."""
+
+from dataclasses import dataclass, field
+
+from dllama.backends.vulkan.commands import NONE, Dispatch
+from dllama.backends.vulkan.kv_cache import KvCache
+from dllama.backends.vulkan.memory import Memory, Region, ceil_div
+from dllama.backends.vulkan.pipelines import Kernel, kernel
+from dllama.backends.vulkan.step_data import ROWS_AT, Bucket, StepLayout
+from dllama.backends.vulkan.tuning import Tuning
+from dllama.backends.vulkan.weights import Weights
+from dllama.graph.ops import Graph, Norm
+
+
+@dataclass
+class Script:
+    graph: Graph
+    tuning: Tuning
+    memory: Memory
+    weights: Weights
+    cache: KvCache
+    bucket: Bucket
+    layout: StepLayout
+    rows: int  # drops to the wanted rows on the way to a head
+    count_at: int = ROWS_AT
+    label: str = "input"
+    dispatches: list[Dispatch] = field(default_factory=list)
+    placed: dict[str, Region] = field(default_factory=dict)  # graph buffers in a special place
+
+    def step_region(self, on_host: bool = False) -> Region:
+        return self.memory.scratch("the step", self.layout.words, on_host)
+
+    def buffer(self, name: str) -> Region:
+        words = self.rows * self.graph.buffers[name]
+        return self.placed.get(name) or self.memory.scratch(f"buffer {name}", words)
+
+    def norm_at(self, norm: Norm | None) -> int:
+        return self.weights.vector(norm.weight) if norm else NONE
+
+    def run(
+        self,
+        what: Kernel,
+        groups: tuple[int, int, int],
+        buffers: dict[str, Region],
+        operations: int = 0,
+        **arguments: float,
+    ) -> None:
+        buffers = {"step": self.step_region(), "vectors": self.weights.vectors} | buffers
+        self.dispatches.append(Dispatch(self.label, what, groups, buffers, arguments, operations))
+
+    def run_on_columns(
+        self, shader: str, rows: int, width: int, buffers: dict[str, Region], **arguments: float
+    ) -> None:
+        """Runs a kernel that has an invocation for each number."""
+        threads = self.tuning.threads
+        groups = ceil_div(width, threads), rows, 1
+        self.run(kernel(shader, threads), groups, buffers, 0, width=width, **arguments)
+
+    def upload(self, source: Region, result: Region, rows: int = 1) -> None:
+        """Uploads come first, and run side by side."""
+        unused_step = {"step": self.weights.vectors}
+        buffers = {"source": source, "result": result} | unused_step
+        self.run_on_columns("copy", rows, source.size // 4 // rows, buffers, list_at=NONE)
+        self.dispatches[-1].follows = False

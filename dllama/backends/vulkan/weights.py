@@ -1,0 +1,261 @@
+"""Lays a graph's weights out on the device, and repacks them on their way there.
+
+shaders/formats.glsl describes the layout. Repacking only moves bytes.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dllama.backends.vulkan.commands import Runner
+from dllama.backends.vulkan.memory import ALIGNMENT, Buffer, Memory, Region, ceil_div, round_up
+from dllama.errors import DllamaError
+from dllama.graph.blocks import FORMATS, Bytes
+from dllama.graph.ops import Add, Attend, Experts, GatedMatMul, Graph, Head, MatMul, Norm, Op
+
+UNIT = 32  # columns
+TILE_ROWS = 32
+_WIDE, _NARROW = 16, 2
+# These formats start with their narrow pieces. The rest end with them, or have none.
+_NARROW_FIRST = {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "iq4_xs"}
+_ALLOCATION_BYTES = 256 << 20
+_STAGING_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A block of a format, as pieces. Floats are taken a unit at a time."""
+
+    format: str
+    block_units: int
+    wide_pieces: int
+    narrow_pieces: int
+
+    @classmethod
+    def of(cls, format_name: str) -> "Layout":
+        block = FORMATS[format_name]
+        values = max(block.block_values, UNIT)
+        wide, rest = divmod(block.row_bytes(values), _WIDE)
+        return cls(format_name, values // UNIT, wide, rest // _NARROW)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.wide_pieces * _WIDE + self.narrow_pieces * _NARROW
+
+    def repack(self, raw: Bytes, tiles: Bytes) -> None:
+        """Fills tiles [tiles, bytes] from raw [rows, row bytes], padding with zeros."""
+        rows, row_bytes = len(tiles) * TILE_ROWS, tiles.shape[1] // TILE_ROWS
+        if raw.shape != (rows, row_bytes):
+            raw = np.pad(raw, ((0, rows - len(raw)), (0, row_bytes - raw.shape[1])))
+        blocks = raw.reshape(len(tiles), TILE_ROWS, -1, self.block_bytes)
+        records = tiles.reshape(len(tiles), -1, TILE_ROWS * self.block_bytes)
+        wide_bytes = self.wide_pieces * _WIDE
+        if self.format in _NARROW_FIRST:
+            narrow, wide = blocks[..., :-wide_bytes], blocks[..., -wide_bytes:]
+        else:
+            wide, narrow = blocks[..., :wide_bytes], blocks[..., wide_bytes:]
+        for source, target, piece in (
+            (wide, records[..., : TILE_ROWS * wide_bytes], "V16"),
+            (narrow, records[..., TILE_ROWS * wide_bytes :], "u2"),
+        ):
+            if source.size:
+                pieces = source.view(piece).transpose(0, 2, 3, 1)
+                target.view(piece).reshape(pieces.shape)[:] = pieces
+
+
+@dataclass
+class Matrix:
+    """Weights of one format that one dispatch multiplies: stacked, or gate and up interleaved.
+
+    Stored as [tile][expert], in chunks that each fit a binding.
+    """
+
+    layout: Layout
+    columns: int
+    experts: int
+    gated: bool
+    channels: int  # output columns
+    chunk_channels: int = 0
+    chunks: list[Region] = field(default_factory=list)
+
+    @property
+    def units(self) -> int:
+        return ceil_div(self.columns, UNIT)
+
+    @property
+    def tile_bytes(self) -> int:
+        return TILE_ROWS * self.units // self.layout.block_units * self.layout.block_bytes
+
+    def bytes_of(self, channels: int) -> int:
+        return ceil_div(channels, TILE_ROWS) * (1 + self.gated) * self.experts * self.tile_bytes
+
+    @property
+    def granule(self) -> int:
+        """A binding may start at multiples of this many channels."""
+        return TILE_ROWS * ALIGNMENT // math.gcd(ALIGNMENT, self.bytes_of(TILE_ROWS))
+
+    def windows(self, channels: range, most: int) -> Iterator[tuple[range, Region]]:
+        """Cuts the channels into ranges that lie in one chunk and hold about `most` at most."""
+        start, most = channels.start, max(1, most // self.granule) * self.granule
+        while start < channels.stop:
+            chunk, skipped = divmod(start, self.chunk_channels)
+            count = min(channels.stop - start, self.chunk_channels - skipped, most)
+            region = self.chunks[chunk].part(self.bytes_of(skipped), self.bytes_of(count))
+            yield range(start, start + count), region
+            start += count
+
+
+class Weights:
+    def __init__(self, graph: Graph, memory: Memory, runner: Runner, binding_limit: int) -> None:
+        self._graph, self._memory = graph, memory
+        self._matrices: dict[tuple[tuple[str, ...], bool], list[Matrix]] = {}
+        self._vectors: dict[tuple[str, ...], int] = {}
+        self._vector_words = 0
+        # Where each weight goes: to matrices, from a first tile, or among the vectors.
+        self._tiles: dict[str, list[tuple[Matrix, int]]] = {name: [] for name in graph.weights}
+        self._offsets: dict[str, list[int]] = {name: [] for name in graph.weights}
+        for segment in graph.segments:
+            for op in segment.ops:
+                self._place(op)
+        self.vectors = memory.allocate(4 * max(1, self._vector_words)).whole()
+        self.nbytes = self.vectors.size + self._allocate(binding_limit)
+        self._uploader = _Uploader(memory, runner)
+
+    def stacked(self, *names: str) -> list[Matrix]:
+        """The matrices whose products, side by side, are those of these weights."""
+        if (names, False) not in self._matrices:
+            matrices: list[Matrix] = []
+            for name in names:
+                weight, last = self._graph.weights[name], matrices[-1] if matrices else None
+                if not last or last.layout.format != weight.format or last.channels % TILE_ROWS:
+                    layout, columns = Layout.of(weight.format), len(weight.columns)
+                    matrices.append(last := Matrix(layout, columns, weight.experts, False, 0))
+                self._tiles[name].append((last, last.channels // TILE_ROWS))
+                last.channels += len(weight.rows)
+            self._matrices[names, False] = matrices
+        return self._matrices[names, False]
+
+    def gated(self, gate: str, up: str) -> list[Matrix]:
+        """One interleaved matrix or, where their formats differ, the gate's and the up's."""
+        weight = self._graph.weights[gate]
+        if weight.format != self._graph.weights[up].format:
+            return self.stacked(gate) + self.stacked(up)
+        if ((gate, up), True) not in self._matrices:
+            layout, columns = Layout.of(weight.format), len(weight.columns)
+            matrix = Matrix(layout, columns, weight.experts, True, len(weight.rows))
+            self._tiles[gate].append((matrix, 0))
+            self._tiles[up].append((matrix, 1))
+            self._matrices[(gate, up), True] = [matrix]
+        return self._matrices[(gate, up), True]
+
+    def vector(self, *names: str) -> int:
+        """Where these vectors lie, end to end, in `vectors`."""
+        if names not in self._vectors:
+            self._vectors[names] = self._vector_words
+            for name in names:
+                self._offsets[name].append(4 * self._vector_words)
+                self._vector_words += len(self._graph.weights[name].columns)
+        return self._vectors[names]
+
+    def load(self, name: str, expert: int, first_row: int, raw: Bytes) -> None:
+        for offset in self._offsets[name]:
+            self._uploader.stage(raw.size, [(self.vectors.buffer, offset)])[:] = raw
+        for matrix, first_tile in self._tiles[name]:
+            at_once = max(1, _STAGING_BYTES // 4 // matrix.tile_bytes) * TILE_ROWS
+            for start in range(0, len(raw), at_once):
+                rows = raw[start : start + at_once]
+                places = [
+                    _tile_place(matrix, first_tile + row // TILE_ROWS * (1 + matrix.gated), expert)
+                    for row in range(first_row + start, first_row + start + len(rows), TILE_ROWS)
+                ]
+                matrix.layout.repack(rows, self._uploader.stage(matrix.tile_bytes, places))
+
+    def finish_loading(self) -> None:
+        self._uploader.finish()
+
+    def _place(self, op: Op) -> None:
+        norms: list[Norm | None] = [op.q_norm, op.k_norm] if isinstance(op, Attend) else [op.norm]
+        for norm in filter(None, norms):
+            self.vector(norm.weight)
+        match op:
+            case MatMul():
+                self.stacked(*op.weights)
+                self.vector(*op.biases)
+            case GatedMatMul():
+                self.gated(op.gate, op.up)
+            case Experts():
+                self.gated(op.gate, op.up)
+                self.stacked(op.down)
+                if op.router:
+                    self.stacked(op.router.weight)
+            case Add() if op.bias:
+                self.vector(op.bias)
+            case Head():
+                self.stacked(op.weight)
+
+    def _allocate(self, binding_limit: int) -> int:
+        """Drivers allow few allocations, so chunks share them."""
+        blocks: list[list[tuple[Matrix, int, int]]] = []
+        sizes: list[int] = []
+        for matrix in (matrix for group in self._matrices.values() for matrix in group):
+            granules = binding_limit // matrix.bytes_of(matrix.granule)
+            if not granules:
+                raise DllamaError(f"a matrix of {matrix.columns} columns is too wide for this GPU")
+            matrix.chunk_channels = granules * matrix.granule
+            for start in range(0, matrix.channels, matrix.chunk_channels):
+                size = matrix.bytes_of(min(matrix.chunk_channels, matrix.channels - start))
+                if not sizes or sizes[-1] + size > _ALLOCATION_BYTES:
+                    blocks.append([])
+                    sizes.append(0)
+                blocks[-1].append((matrix, sizes[-1], size))
+                sizes[-1] += round_up(size, ALIGNMENT)
+        for block, total in zip(blocks, sizes, strict=True):
+            buffer = self._memory.allocate(total)
+            for matrix, offset, size in block:
+                matrix.chunks.append(Region(buffer, offset, size))
+        return sum(sizes)
+
+
+def _tile_place(matrix: Matrix, tile: int, expert: int) -> tuple[Buffer, int]:
+    chunk, tile = divmod(tile, matrix.chunk_channels // TILE_ROWS * (1 + matrix.gated))
+    region = matrix.chunks[chunk]
+    return region.buffer, region.offset + (tile * matrix.experts + expert) * matrix.tile_bytes
+
+
+class _Uploader:
+    """Fills one staging buffer while the device empties the other."""
+
+    def __init__(self, memory: Memory, runner: Runner) -> None:
+        self._memory, self._runner = memory, runner
+        self._staging: list[Buffer] = []
+        self._filled = 0
+        self._spans: dict[Buffer, list[tuple[int, int, int]]] = {}
+
+    def stage(self, size: int, places: list[tuple[Buffer, int]]) -> Bytes:
+        """Returns [places, size] bytes for the caller to fill at once."""
+        total = size * len(places)
+        if not self._staging or total > self._staging[0].size:
+            self.finish()
+            room = max(total, _STAGING_BYTES)
+            self._staging = [self._memory.allocate(room, on_host=True) for _ in range(2)]
+        elif self._filled + total > self._staging[0].size:
+            self._send()
+        start = self._filled
+        for index, (buffer, offset) in enumerate(places):
+            self._spans.setdefault(buffer, []).append((start + index * size, offset, size))
+        self._filled = round_up(start + total, _WIDE)
+        return self._staging[0].bytes[start : start + total].reshape(len(places), size)
+
+    def finish(self) -> None:
+        if self._staging:
+            self._send()
+            self._runner.wait()
+            while self._staging:
+                self._memory.release(self._staging.pop())
+
+    def _send(self) -> None:
+        self._runner.start_copies((self._staging[0], *copy) for copy in self._spans.items())
+        self._staging.reverse()
+        self._spans, self._filled = {}, 0

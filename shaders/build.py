@@ -1,0 +1,65 @@
+"""Compiles the shaders to the SPIR-V that ships in the package. Needs glslang 16 or later."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+SOURCES = Path(__file__).parent
+OUTPUT = SOURCES.parent / "dllama" / "backends" / "vulkan" / "spirv"
+MANIFEST_VERSION = 1
+# Specialisation cannot remove a capability, so code that needs a device feature is its own module.
+VARIANTS = {"matvec_int8": ("matvec.comp", "-DINT8_OPERAND")}
+
+
+def source_hash() -> str:
+    digest = hashlib.sha256()
+    for path in sorted([*SOURCES.glob("*.comp"), *SOURCES.glob("*.glsl")], key=lambda p: p.name):
+        digest.update(f"{path.name}\n{path.read_text(encoding='utf-8')}".encode())
+    return digest.hexdigest()
+
+
+def interface(text: str) -> dict[str, object]:
+    """The names by which the host sets a preprocessed shader's constants, buffers and arguments."""
+    text = re.sub(r"\s*([(){};,=])\s*", r"\1", text)
+    constants = re.findall(r"constant_id=(\d+)\)const \w+ (\w+)", text)
+    buffers = re.findall(r"binding=(\d+)\)[a-z ]*buffer (\w+)", text)
+    arguments = re.findall(r"push_constant\)uniform \w+\{(.*?)\}", text)
+    return {
+        "constants": {name.lower(): int(number) for number, name in constants},
+        "buffers": {name.lower(): int(number) for number, name in buffers},
+        "arguments": {name: kind for kind, name in re.findall(r"(\w+) (\w+);", "".join(arguments))},
+    }
+
+
+def compile_shader(glslang: str, name: str, source: str, *flags: str) -> dict[str, object]:
+    def run(*options: str) -> str:
+        command = [glslang, *flags, *options, source]
+        done = subprocess.run(command, cwd=SOURCES, capture_output=True, text=True, check=False)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
+        return done.stdout
+
+    run("--target-env", "vulkan1.1", "-g0", "-o", str(OUTPUT.resolve() / f"{name}.spv"))
+    return interface(run("-E"))
+
+
+def main() -> None:
+    glslang = shutil.which(os.environ.get("GLSLANG", "glslang"))
+    if not glslang:
+        sys.exit("glslang was not found: put version 16 or later on PATH, or name it in GLSLANG")
+    modules = {path.stem: (path.name,) for path in SOURCES.glob("*.comp")} | VARIANTS
+    shaders = {name: compile_shader(glslang, name, *modules[name]) for name in sorted(modules)}
+    for path in OUTPUT.glob("*.spv"):
+        if path.stem not in shaders:
+            path.unlink()
+    manifest = {"version": MANIFEST_VERSION, "sources": source_hash(), "shaders": shaders}
+    (OUTPUT / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

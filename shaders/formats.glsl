@@ -1,0 +1,174 @@
+// Reads a unit of 32 weights in any block format.
+//
+// Rows are stored in tiles of 32. A tile has a record for each block of columns: the block's 16-byte
+// ("wide") pieces, then its remaining 2-byte ("narrow") pieces, each piece for all 32 rows side by
+// side. The bits within a piece are GGUF's. weights.py does the repacking.
+
+layout(constant_id = 1) const uint FORMAT = 0;  // GGUF's type id
+layout(constant_id = 2) const uint BLOCK_UNITS = 1;
+layout(constant_id = 3) const uint WIDE_PIECES = 1;
+layout(constant_id = 4) const uint NARROW_PIECES = 0;
+
+layout(binding = 2) readonly buffer Weights { uvec4 weight_pieces[]; };
+layout(binding = 2) readonly buffer WeightWords { uint weight_words[]; };
+
+const uint F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11,
+           Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30;
+
+const uint TILE_ROWS = 32;
+const uint RECORD = TILE_ROWS * WIDE_PIECES + TILE_ROWS / 8 * NARROW_PIECES;  // in uvec4s
+const bool FLOAT_WEIGHTS = FORMAT == F32 || FORMAT == F16 || FORMAT == BF16;
+const bool TABLE_CODES = FORMAT == IQ4_NL || FORMAT == IQ4_XS;
+const bool SIGNED_CODES = FORMAT == Q8_0 || TABLE_CODES;
+const bool SCALE_PER_HALF = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K;
+const bool HAS_MINIMUM =
+    FORMAT == Q4_1 || FORMAT == Q5_1 || FORMAT == Q2_K || FORMAT == Q4_K || FORMAT == Q5_K;
+const uint ZERO =
+    FORMAT == Q3_K ? 4 : FORMAT == Q4_0 ? 8 : FORMAT == Q5_0 ? 16 : FORMAT == Q6_K ? 32 : 0;
+
+// Fetching is apart from decoding, so that a kernel can compute while the bytes travel.
+struct Fetched {
+    uvec4 wide[8];
+    uvec4 narrow;
+};
+
+// Weight = scale * (code - ZERO) + minimum. Index 0 is the first 16 weights, index 1 the rest.
+struct Unit {
+    uvec4 codes[2];  // a byte each
+    vec2 scale;
+    vec2 minimum;
+};
+
+shared uint code_table[16];
+
+void prepare_code_table() {
+    if (!TABLE_CODES) return;
+    const int levels[16] =
+        {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    const uint code = gl_LocalInvocationIndex;
+    if (code < 16) code_table[code] = uint(levels[code]) & 0xFFu;
+    barrier();
+}
+
+#define WIDE(piece) weight_pieces[record + (piece) * TILE_ROWS + row]
+#define NARROW(piece) \
+    weight_words[4 * (record + WIDE_PIECES * TILE_ROWS) + (piece) * (TILE_ROWS / 2) + row / 2]
+#define WIDE_PAIR(to, piece) f.wide[to] = WIDE(piece), f.wide[to + 1] = WIDE((piece) + 1)
+
+Fetched fetch(uint tile_start, uint row, uint unit) {
+    const uint record = tile_start + unit / BLOCK_UNITS * RECORD, s = unit % BLOCK_UNITS;
+    Fetched f;
+    if (BLOCK_UNITS == 1) {
+        [[unroll]] for (uint i = 0; i < WIDE_PIECES; i++) f.wide[i] = WIDE(i);
+        [[unroll]] for (uint i = 0; i < NARROW_PIECES; i++) f.narrow[i] = NARROW(i);
+    } else if (FORMAT == Q2_K) {
+        WIDE_PAIR(0, 1 + s / 4 * 2);
+        f.wide[4] = WIDE(0);
+        f.narrow.xy = uvec2(NARROW(0), NARROW(1));
+    } else if (FORMAT == Q3_K) {
+        WIDE_PAIR(0, 2 + s / 4 * 2);
+        WIDE_PAIR(2, 0);
+        f.narrow.xyz = uvec3(NARROW(6), NARROW(s % 4), NARROW(4 + s % 2));
+    } else if (FORMAT == Q4_K || FORMAT == Q5_K) {
+        WIDE_PAIR(0, WIDE_PIECES - 8 + s / 2 * 2);
+        if (FORMAT == Q5_K) WIDE_PAIR(2, 1);
+        f.wide[4] = WIDE(0);
+    } else if (FORMAT == Q6_K) {
+        WIDE_PAIR(0, s / 4 * 4 + s % 2 * 2);
+        WIDE_PAIR(2, 8 + s / 4 * 2);
+        f.wide[4] = WIDE(12);
+        f.narrow.x = NARROW(0);
+    } else if (FORMAT == IQ4_XS) {
+        f.wide[0] = WIDE(s);
+        f.narrow.xyz = uvec3(NARROW(0), NARROW(1), NARROW(2 + s / 4));
+    }
+    return f;
+}
+
+// The field of `bits` bits that starts at bit `first` of each byte.
+uvec4 byte_fields(uvec4 words, uint first, uint bits) {
+    return (words >> first) & (0x01010101u * ((1u << bits) - 1));
+}
+
+// Moves each of 16 bits to bit 4 of a byte of its own.
+uvec4 fifth_bits(uint bits) {
+    return (((uvec4(bits) >> uvec4(0, 4, 8, 12)) & 0xFu) * 0x02040810u) & 0x10101010u;
+}
+
+uvec4 looked_up(uvec4 codes) {
+    uvec4 levels = uvec4(0);
+    [[unroll]] for (uint shift = 0; shift < 32; shift += 8) {
+        const uvec4 c = (codes >> shift) & 0xFu;
+        levels |= uvec4(code_table[c.x], code_table[c.y], code_table[c.z], code_table[c.w]) << shift;
+    }
+    return levels;
+}
+
+uvec4 decode_codes(Fetched f, uvec4 narrow, uint s, uint h) {
+    if (FORMAT == Q8_0) return f.wide[h];
+    if (FORMAT == Q2_K || FORMAT == Q3_K) {
+        const uvec4 low = byte_fields(f.wide[h], s % 4 * 2, 2);
+        return FORMAT == Q2_K ? low : low | byte_fields(f.wide[2 + h], s, 1) << 2;
+    }
+    if (FORMAT == Q4_K || FORMAT == Q5_K) {
+        const uvec4 low = byte_fields(f.wide[h], s % 2 * 4, 4);
+        return FORMAT == Q4_K ? low : low | byte_fields(f.wide[2 + h], s, 1) << 4;
+    }
+    if (FORMAT == Q6_K) {
+        const uvec4 low = byte_fields(f.wide[h], s % 4 / 2 * 4, 4);
+        return low | byte_fields(f.wide[2 + h], s % 4 * 2, 2) << 4;
+    }
+    const uvec4 nibbles = byte_fields(f.wide[0], 4 * h, 4);
+    if (FORMAT == Q5_0) return nibbles | fifth_bits(narrow[1 + h]);
+    if (FORMAT == Q5_1) return nibbles | fifth_bits(narrow[2 + h]);
+    return TABLE_CODES ? looked_up(nibbles) : nibbles;
+}
+
+// The two bytes that belong to unit s, of a piece that has one for every 16 weights.
+uvec2 byte_pair(uvec4 piece, uint s) {
+    const uvec2 words = s < 4 ? piece.xy : piece.zw;
+    return (uvec2(s % 4 < 2 ? words.x : words.y) >> (s % 2 * 16 + uvec2(0, 8))) & 0xFFu;
+}
+
+Unit decode(Fetched f, uint row, uint unit) {
+    const uint s = unit % BLOCK_UNITS;
+    const uvec4 narrow = (f.narrow >> (row % 2 * 16)) & 0xFFFFu;
+    const float d = unpackHalf2x16(narrow.x).x, second = unpackHalf2x16(narrow.y).x;
+    Unit u;
+    [[unroll]] for (uint h = 0; h < 2; h++) u.codes[h] = decode_codes(f, narrow, s, h);
+    u.scale = vec2(d);
+    u.minimum = vec2(FORMAT == Q4_1 || FORMAT == Q5_1 ? second : 0.0);
+    if (FORMAT == Q2_K) {
+        const uvec2 both = byte_pair(f.wide[4], s);
+        u.scale = d * vec2(both & 0xFu);
+        u.minimum = -second * vec2(both >> 4);
+    } else if (FORMAT == Q3_K) {
+        const uvec2 low = (uvec2(narrow.y) >> (s / 4 * 4 + uvec2(0, 8))) & 0xFu;
+        const uvec2 high = (uvec2(narrow.z) >> (s / 2 * 2 + uvec2(0, 8))) & 3u;
+        u.scale = d * (vec2(low | high << 4) - 32.0);
+    } else if (FORMAT == Q4_K || FORMAT == Q5_K) {
+        const uvec3 bytes = (f.wide[4].yzw >> (s % 4 * 8)) & 0xFFu;
+        const uvec2 late = uvec2(bytes.z & 0xFu, bytes.z >> 4) | bytes.xy >> 6 << 4;
+        const vec2 both = unpackHalf2x16(f.wide[4].x) * vec2(s < 4 ? bytes.xy & 63u : late);
+        u.scale = both.xx;
+        u.minimum = -both.yy;
+    } else if (FORMAT == Q6_K) {
+        u.scale = d * vec2(ivec2(byte_pair(f.wide[4], s) << 24) >> 24);
+    } else if (FORMAT == IQ4_XS) {
+        const uint low = (narrow.z >> (s % 4 * 4)) & 0xFu, high = (narrow.y >> (2 * s)) & 3u;
+        u.scale = vec2(d * (float(low | high << 4) - 32.0));
+    }
+    return u;
+}
+
+// Weights 4 * quad to 4 * quad + 3 of a unit.
+vec4 weight_quad(Fetched f, Unit u, uint quad) {
+    if (FORMAT == F32) return uintBitsToFloat(f.wide[quad]);
+    if (FLOAT_WEIGHTS) {
+        const uvec2 words = quad % 2 == 0 ? f.wide[quad / 2].xy : f.wide[quad / 2].zw;
+        if (FORMAT == F16) return unpack_halves(words);
+        return uintBitsToFloat((words.xxyy << uvec4(16, 0, 16, 0)) & 0xFFFF0000u);
+    }
+    const uint h = quad / 4;
+    return (signed_bytes(u.codes[h][quad % 4]) - float(ZERO)) * u.scale[h] + u.minimum[h];
+}

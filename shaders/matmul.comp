@@ -1,0 +1,172 @@
+#version 450
+// Weights times many rows, on cooperative matrices: f16 factors and f32 sums.
+// A workgroup multiplies BATCH step rows by HEIGHT weight rows, STRIDE units of columns at a time.
+#extension GL_GOOGLE_include_directive : require
+#include "matrices.glsl"
+layout(local_size_x_id = 0) in;
+#include "common.glsl"
+#include "formats.glsl"
+#include "product.glsl"
+
+layout(constant_id = 8) const uint HEIGHT = 128;
+layout(constant_id = 9) const uint STRIDE = 2;
+// How the subgroups share out the step rows, the weight rows and the columns.
+layout(constant_id = 10) const uint BATCH_PARTS = 2;
+layout(constant_id = 11) const uint HEIGHT_PARTS = 2;
+layout(constant_id = 12) const uint COLUMN_PARTS = 2;
+layout(constant_id = 13) const uint POOL_SIZE = 1;
+
+const uint THREADS = gl_WorkGroupSize.x;
+const uint LINE = 4 * STRIDE;  // uvec4s of a row
+const uint PITCH = LINE + 1;  // padded against bank conflicts
+const uint WEIGHTS_AT = BATCH * PITCH;
+const uint WEIGHT_LOADS = HEIGHT * STRIDE / THREADS, OPERAND_LOADS = BATCH * LINE / THREADS;
+const uint LEFTS = BATCH / BATCH_PARTS / M, RIGHTS = HEIGHT / HEIGHT_PARTS / N;
+const uint DEPTH = STRIDE * UNIT / COLUMN_PARTS / K;
+const uint SUM_PITCH = HEIGHT / 4 + 1;
+
+shared uvec4 pool[POOL_SIZE];  // the factors, and at the end the sums
+
+uint thread;
+uint weight_starts[WEIGHT_LOADS], operand_starts[OPERAND_LOADS];
+Fetched next_weights[WEIGHT_LOADS];
+uvec4 next_operand[OPERAND_LOADS];
+
+void find_rows(Batch batch) {
+    const uint tiles = (channels + TILE_ROWS - 1) / TILE_ROWS * (GATED ? 2 : 1);
+    [[unroll]] for (uint i = 0; i < WEIGHT_LOADS; i++) {
+        const uint row = gl_WorkGroupID.y * HEIGHT + (i * THREADS + thread) % HEIGHT;
+        weight_starts[i] = tile_start(batch, min(row / TILE_ROWS, tiles - 1));
+    }
+    [[unroll]] for (uint i = 0; i < OPERAND_LOADS; i++) {
+        operand_starts[i] = operand_row(batch, (i * THREADS + thread) / LINE) * units * 4;
+    }
+}
+
+void fetch_factors(uint first_unit) {
+    [[unroll]] for (uint i = 0; i < WEIGHT_LOADS; i++) {
+        const uint unit = min(first_unit + (i * THREADS + thread) / HEIGHT, units - 1);
+        next_weights[i] = fetch(weight_starts[i], thread % TILE_ROWS, unit);
+    }
+    const uint piece = 4 * first_unit + thread % LINE;
+    [[unroll]] for (uint i = 0; i < OPERAND_LOADS; i++) {
+        next_operand[i] = piece < 4 * units ? operand[operand_starts[i] + piece] : uvec4(0);
+    }
+}
+
+// Four weights in the order 0, 2, 1, 3, which pack_half.comp gives the activations too.
+uvec2 half_quad(Fetched f, Unit u, uint quad) {
+    if (FLOAT_WEIGHTS) return pack_halves(weight_quad(f, u, quad).xzyw);
+    // A byte written below the exponent 0x64 is the f16 number 1024 + byte.
+    const uint h = quad / 4, codes = u.codes[h][quad % 4];
+    const uvec2 biased = (uvec2(codes, codes >> 8) & 0x00FF00FFu)
+        ^ (SIGNED_CODES ? 0x64806480u : 0x64006400u);
+    const f16vec2 zero = f16vec2(1024.0 + float(SIGNED_CODES ? 128 : ZERO));
+    uvec2 halves;
+    [[unroll]] for (uint i = 0; i < 2; i++) {
+        precise f16vec2 centred = unpackFloat2x16(biased[i]) - zero;
+        const f16vec2 scale = f16vec2(u.scale[h]), minimum = f16vec2(u.minimum[h]);
+        halves[i] = packFloat2x16(HAS_MINIMUM ? fma(centred, scale, minimum) : centred * scale);
+    }
+    return halves;
+}
+
+void share_factors(uint first_unit) {
+    [[unroll]] for (uint i = 0; i < OPERAND_LOADS; i++) {
+        pool[(i * THREADS + thread) / LINE * PITCH + thread % LINE] = next_operand[i];
+    }
+    [[unroll]] for (uint i = 0; i < WEIGHT_LOADS; i++) {
+        const uint row = (i * THREADS + thread) % HEIGHT, unit = (i * THREADS + thread) / HEIGHT;
+        const Fetched f = next_weights[i];
+        const Unit u = decode(f, thread % TILE_ROWS, min(first_unit + unit, units - 1));
+        [[unroll]] for (uint piece = 0; piece < 4; piece++) {
+            pool[WEIGHTS_AT + row * PITCH + 4 * unit + piece] =
+                uvec4(half_quad(f, u, 2 * piece), half_quad(f, u, 2 * piece + 1));
+        }
+    }
+}
+
+float shared_sum(uint line, uint row) {
+    float total = 0.0;
+    [[unroll]] for (uint part = 0; part < COLUMN_PARTS; part++) {
+        total += uintBitsToFloat(pool[(part * BATCH_PARTS * M + line) * SUM_PITCH + row / 4][row % 4]);
+    }
+    return total;
+}
+
+// Writes out what each subgroup has in its matrices number `left`.
+void store_sums(Batch batch, uint left) {
+    const uint width = GATED ? HEIGHT / 2 : HEIGHT, count = BATCH_PARTS * M * width / THREADS;
+    const uint own = thread % width, channel = gl_WorkGroupID.y * width + own;
+    if (channel >= channels) return;
+    const uint column = first_column + channel;
+    const uint row = GATED ? own + own / TILE_ROWS * TILE_ROWS : own;
+    const float addend = vector_value(bias, column, 0.0);
+
+    uint places[count];
+    float scales[count], previous[count];
+    [[unroll]] for (uint i = 0; i < count; i++) {
+        const uint line = (i * THREADS + thread) / width;
+        const uint slot = (line / M * LEFTS + left) * M + line % M;
+        const uint input_row = operand_row(batch, slot), at = result_row(batch, slot) * result_width;
+        scales[i] = uintBitsToFloat(operand[scales_at + input_row].x);
+        previous[i] = mode != STORE ? result[at + column] : 0.0;
+        places[i] = slot < batch.count ? at + column : NONE;
+    }
+    [[unroll]] for (uint i = 0; i < count; i++) {
+        const uint line = (i * THREADS + thread) / width;
+        float value = shared_sum(line, row) * scales[i] + addend;
+        if (GATED) value = activate(value) * shared_sum(line, row + TILE_ROWS) * scales[i];
+        if (places[i] != NONE) result[places[i]] = combined(value, previous[i]);
+    }
+}
+
+void main() {
+    thread = gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID;
+    const Batch batch = find_batch(gl_WorkGroupID.x);
+    if (batch.count == 0) return;
+    prepare_code_table();
+    find_rows(batch);
+
+    const uint height_part = gl_SubgroupID % HEIGHT_PARTS;
+    const uint batch_part = gl_SubgroupID / HEIGHT_PARTS % BATCH_PARTS;
+    const uint column_part = gl_SubgroupID / HEIGHT_PARTS / BATCH_PARTS;
+    const uint first_piece = column_part * DEPTH * K / 8;
+    const uint lefts_at = batch_part * LEFTS * M * PITCH + first_piece;
+    const uint rights_at = WEIGHTS_AT + height_part * RIGHTS * N * PITCH + first_piece;
+
+    Sums sums[LEFTS * RIGHTS];
+    [[unroll]] for (uint i = 0; i < LEFTS * RIGHTS; i++) sums[i] = Sums(0.0);
+
+    fetch_factors(0);
+    [[dont_unroll]] for (uint unit = 0; unit < units; unit += STRIDE) {
+        share_factors(unit);
+        fetch_factors(unit + STRIDE);
+        barrier();
+        [[unroll]] for (uint k = 0; k < DEPTH; k++) {
+            Right rights[RIGHTS];
+            [[unroll]] for (uint r = 0; r < RIGHTS; r++) {
+                coopMatLoad(rights[r], pool, rights_at + r * N * PITCH + k * K / 8, PITCH, BY_COLUMNS);
+            }
+            [[unroll]] for (uint l = 0; l < LEFTS; l++) {
+                Left left;
+                coopMatLoad(left, pool, lefts_at + l * M * PITCH + k * K / 8, PITCH, BY_ROWS);
+                [[unroll]] for (uint r = 0; r < RIGHTS; r++) {
+                    sums[l * RIGHTS + r] = coopMatMulAdd(left, rights[r], sums[l * RIGHTS + r]);
+                }
+            }
+        }
+        barrier();
+    }
+
+    const uint sums_at =
+        (column_part * BATCH_PARTS + batch_part) * M * SUM_PITCH + height_part * RIGHTS * N / 4;
+    [[unroll]] for (uint l = 0; l < LEFTS; l++) {
+        [[unroll]] for (uint r = 0; r < RIGHTS; r++) {
+            coopMatStore(sums[l * RIGHTS + r], pool, sums_at + r * N / 4, SUM_PITCH, BY_ROWS);
+        }
+        barrier();
+        store_sums(batch, l);
+        barrier();
+    }
+}

@@ -1,0 +1,58 @@
+#version 450
+// Joins the parts of an attention. The invocations form [slice of the parts][column].
+#extension GL_GOOGLE_include_directive : require
+layout(local_size_x_id = 0) in;
+#include "common.glsl"
+#include "operand.glsl"
+
+layout(constant_id = 1) const uint SLICES = 1;
+
+layout(binding = 2) readonly buffer Parts { float part_values[]; };
+layout(binding = 4) writeonly buffer Result { float result[]; };
+
+layout(push_constant) uniform Arguments {
+    uint width;
+    uint first_column;
+    uint heads;
+    uint head_dim;
+    uint quads;
+    uint parts;
+    uint next_kind;
+    uint next_norm;
+};
+
+const uint COLUMNS = gl_WorkGroupSize.x / SLICES;
+
+shared vec4 slices[gl_WorkGroupSize.x];
+
+// Of (weighted value, sum of the weights, largest score).
+vec3 merged(vec3 a, vec3 b) {
+    const float top = max(a.z, b.z);
+    return vec3(a.xy * exp2(a.z - top) + b.xy * exp2(b.z - top), top);
+}
+
+void main() {
+    const uint thread = gl_LocalInvocationIndex, slice = thread / COLUMNS, row = gl_WorkGroupID.y;
+    const uint column = gl_WorkGroupID.x * COLUMNS + thread % COLUMNS;
+    const uint head = (column - first_column) / head_dim, own = (column - first_column) % head_dim;
+    const bool ours = column >= first_column && head < heads;
+
+    vec3 total = vec3(0.0, 0.0, LOWEST);
+    for (uint part = slice; ours && part < parts; part += SLICES) {
+        const uint at = ((row * heads + head) * parts + part) * 4 * (quads + 1), end = at + 4 * quads;
+        total = merged(total, vec3(part_values[at + own], part_values[end + 1], part_values[end]));
+    }
+    if (SLICES > 1) {
+        slices[thread].xyz = total;
+        barrier();
+        for (uint s = 1; slice == 0 && s < SLICES; s++) {
+            total = merged(total, slices[s * COLUMNS + thread].xyz);
+        }
+    }
+    const float value = ours ? total.x / total.y : 0.0;
+    if (slice == 0 && column < width) result[row * width + column] = value;
+    if (next_kind == NO_OPERAND) return;
+    const uint units = (width + UNIT - 1) / UNIT;
+    const uint unit = slice == 0 && column / UNIT < units ? row * units + column / UNIT : NONE;
+    write_operand(next_kind, unit, value, vector_value(next_norm, min(column, width - 1), 1.0));
+}

@@ -1,0 +1,55 @@
+"""The Vulkan tiers, under the validation layer wherever it is installed."""
+
+import os
+from functools import cache, partial
+
+import pytest
+
+from dllama.backends.vulkan import validation
+from dllama.backends.vulkan.devices import list_gpus
+
+validation.requested = True
+
+
+@cache
+def _best_gpu():
+    return min(list_gpus(), key=lambda gpu: gpu.kind == "software", default=None)
+
+
+def require_vulkan():
+    """Returns the GPU to test on, a real one if there is one. Skips without any, but not in CI."""
+    gpu, in_ci = _best_gpu(), bool(os.environ.get("CI"))
+    if gpu is None:
+        (pytest.fail if in_ci else pytest.skip)("no Vulkan driver is installed")
+    if in_ci and not validation.active:
+        pytest.fail("the Vulkan validation layer is not installed")
+    return gpu
+
+
+def assert_nothing_invalid():
+    messages, validation.messages[:] = list(validation.messages), []
+    assert not messages, "\n".join(messages[:3])
+
+
+def validated_program(tier, graph, **tuning):
+    """A program whose `close` fails the test if the validation layer has said anything."""
+    gpu = require_vulkan()
+    if tier not in gpu.tiers:
+        pytest.skip(f"{gpu.name} has no {tier} tier")
+    from dataclasses import replace
+
+    from dllama.backends.vulkan.adapter import find_adapter
+    from dllama.backends.vulkan.program import VulkanProgram
+    from dllama.backends.vulkan.tuning import Tuning
+
+    class Validated(VulkanProgram):
+        def close(self):
+            super().close()
+            assert_nothing_invalid()
+
+    tuned = replace(Tuning.of(find_adapter(gpu.index), tier), **tuning)
+    return Validated(graph, gpu.index, tier, tuned)
+
+
+TIERS = ("portable", "dot", "matrix")
+VARIANTS = {f"vulkan-{tier}": partial(validated_program, tier) for tier in TIERS}
