@@ -12,6 +12,8 @@ import pytest
 from vocabularies import FIXTURES, cases, folder_with
 
 import dllama
+from dllama.cli import chat, main
+from dllama.engine.engine import Engine
 
 DLLAMA = [sys.executable, "-c", "from dllama.cli.main import main; main()"]
 MODEL = FIXTURES / "llama" / "model_f32.m"
@@ -52,6 +54,21 @@ def test_a_piped_chat_answers_as_the_api_does():
     assert json.loads(result.stdout) == {"messages": messages}
 
 
+def test_a_turn_reuses_the_cache_of_the_one_before(monkeypatch):
+    requests, continuation = [], Engine.continuation
+
+    def recorded(*arguments):
+        requests.append(continuation(*arguments))
+        return requests[-1]
+
+    monkeypatch.setattr(Engine, "continuation", recorded)
+    monkeypatch.setattr(chat, "read_lines", lambda: ["1" * 128, "2"])
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: False)
+    main.run([*map(str, CHAT), "--max-tokens", "2", "--json"])
+    assert requests[0].reused_tokens == 0
+    assert requests[1].reused_tokens >= 128
+
+
 def test_a_piped_chat_fails_when_the_context_is_full():
     result = run(*CHAT, "--max-seq-len", "32", "--ignore-eos", stdin=b"a\nb\n")
     assert result.returncode == 2
@@ -73,12 +90,13 @@ def terminal(*arguments):
     ours, theirs = pytest.importorskip("pty").openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     process = subprocess.Popen([*DLLAMA, *arguments], env=os.environ | {"TERM": "xterm"}, **streams)
+    os.close(theirs)  # so that reading fails at once if the process dies
 
     def exchange(keys, until):
         os.write(ours, keys)
         seen = b""
         while until not in seen:
-            assert select.select([ours], [], [], 60)[0], seen
+            assert select.select([ours], [], [], 30)[0], seen
             seen += os.read(ours, 1 << 16)
         return seen
 
@@ -88,7 +106,6 @@ def terminal(*arguments):
         process.kill()
         process.wait()
         os.close(ours)
-        os.close(theirs)
 
 
 def test_a_chat_on_a_terminal():
@@ -98,6 +115,7 @@ def test_a_chat_on_a_terminal():
         exchange(b"he\x01t\r", b"\n> ")  # Ctrl-A goes to the start of the line
         exchange(b"\x1b[A end\r", b"\n> ")  # the up arrow recalls it
         assert b"Not sent: the context is full" in exchange(b"x" * 300 + b"\r", b"\n> ")
+        assert b"Not sent" in exchange(b"\x16\xff \r", b"\n> ")  # a byte that is not UTF-8
         printed = exchange(b"\x04", b"}]}")
         assert process.wait(60) == 0
     messages = json.loads(printed[printed.index(b'{"messages"') :])["messages"]

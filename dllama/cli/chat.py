@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     opening = [{"role": "system", "content": args.system}] if args.system else []
     checkpoint = open_model(args.model, options)
     # A template that cannot work is named before the weights load.
-    template = ChatTemplate(checkpoint.require_tokenizer(), options.chat_template)
+    template = ChatTemplate(checkpoint.tokenizer, options.chat_template)
     template.encode([*opening, {"role": "user", "content": "Hello"}])
 
     typed = sys.stdin.isatty()
@@ -61,15 +61,18 @@ def run(args: argparse.Namespace) -> None:
                     if not typed:
                         raise UsageError(_explain(error)) from None
                     report.note(f"Not sent: {_explain(error)}")
-                else:
+                    continue
+                if reply is not None:
                     messages = [*asked, {"role": "assistant", "content": reply}]
     if args.json:
         report.print_json({"messages": messages})
 
 
-def _reply(llm: LLM, messages: list[dict[str, str]], sampling: dict[str, Any], show: bool) -> str:
-    """Streams a reply, and returns as much of it as came."""
-    text, notice = "", None
+def _reply(
+    llm: LLM, messages: list[dict[str, str]], sampling: dict[str, Any], show: bool
+) -> str | None:
+    """Streams a reply, and returns as much of it as came: None if stopped before it began."""
+    text, notice, interrupted = "", None, False
     try:
         with closing(llm.chat(messages, **sampling)) as pieces:
             for piece in pieces:
@@ -80,12 +83,12 @@ def _reply(llm: LLM, messages: list[dict[str, str]], sampling: dict[str, Any], s
                 if piece.finish_reason == "context":
                     notice = "The context is full, so the reply stops here; /clear starts afresh."
     except KeyboardInterrupt:
-        notice = "The reply is stopped."
+        notice, interrupted = "The reply is stopped.", True
     if show:
         print(flush=True)
     if notice:
         report.note(notice)
-    return text
+    return None if interrupted and not text else text
 
 
 def _explain(error: UsageError) -> str:
@@ -112,6 +115,8 @@ def _typed_lines() -> Iterator[str]:
                 yield input()
         except KeyboardInterrupt:
             report.note(f"\n{_KEYS}")
+        except UnicodeDecodeError as error:
+            report.note(f"Not sent: the line is not valid {error.encoding}.")
         except EOFError:
             report.note("")
             return

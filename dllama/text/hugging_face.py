@@ -290,8 +290,6 @@ def _read(path: Path, kind: type[T]) -> T:
 
 
 def _decode(data: str | msgspec.Raw, kind: type[T], path: Path) -> T:
-    if isinstance(data, str) and data.startswith("version https://git-lfs"):
-        raise UsageError(f"{path} is a Git LFS pointer; run `git lfs pull` to fetch the file")
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:
