@@ -62,3 +62,9 @@ def test_unreadable_files_are_named(tmp_path, name, cause):
     (tmp_path / "wide").write_text("hello", encoding="utf-16")
     with pytest.raises(UsageError, match=f"{name}.*{cause}"):
         read_text(tmp_path / name)
+
+
+def test_a_closed_standard_input_is_named(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(UsageError, match="standard input: it is closed"):
+        read_text("-")

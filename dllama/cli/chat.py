@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     template = ChatTemplate(checkpoint.tokenizer, options.chat_template)
     template.encode([*opening, {"role": "user", "content": "Hello"}])
 
-    typed = sys.stdin.isatty()
+    typed = sys.stdin is not None and sys.stdin.isatty()
     messages = list(opening)
     with LLM(flags.start_engine(checkpoint, options)) as llm:
         for line in _typed_lines() if typed else read_lines():

@@ -26,6 +26,8 @@ def read_lines(path: str | Path = "-") -> Iterator[str]:
 def _opened(path: str | Path) -> Iterator[TextIO]:
     is_stdin = path == "-"
     name = "standard input" if is_stdin else path
+    if is_stdin and sys.stdin is None:
+        raise UsageError("cannot read standard input: it is closed")
     try:
         source = sys.stdin.fileno() if is_stdin else Path(path).expanduser()
         with open(source, encoding="utf-8-sig", closefd=not is_stdin) as file:
