@@ -1,0 +1,1 @@
+"""The CPU backend: a small C core, and the Python that lays out its memory and its ops."""

@@ -1,0 +1,220 @@
+"""Turns a graph's segments into the C core's ops, over buffers that never move."""
+
+import ctypes
+from dataclasses import dataclass
+
+import numpy as np
+
+from dllama.backends.cpu import library
+from dllama.backends.cpu.library import ACTIVATION_IDS, KV_FORMAT_IDS, OpKind, address, core
+from dllama.backends.cpu.memory import PageStore, reserve_floats
+from dllama.backends.cpu.weights import WeightStore
+from dllama.graph.blocks import Floats
+from dllama.graph.ops import (
+    Add,
+    Attend,
+    Experts,
+    GatedMatMul,
+    Graph,
+    Head,
+    MatMul,
+    Norm,
+    Op,
+    Rope,
+    Segment,
+)
+from dllama.graph.step import MAX_STEP_ROWS
+
+_LOGITS = "logits of the head"
+
+
+@dataclass(frozen=True)
+class NativeSegment:
+    ops: "ctypes.Array[library.Op]"
+    labels: list[str]  # each op's kind of work, for profiles
+    input: Floats
+    output: Floats  # the logits, where the segment ends in a Head
+    routed_experts: int  # how many the host chooses for each row; 0 if it does not route
+
+
+def _matrix_names(op: Op) -> list[str]:
+    match op:
+        case MatMul():
+            return list(op.weights)
+        case GatedMatMul():
+            return [op.gate, op.up]
+        case Experts():
+            return [op.gate, op.up, op.down, *([op.router.weight] if op.router else [])]
+        case Head():
+            return [op.weight]
+    return []
+
+
+def _label(op: Op, before: Op | None, after: Op | None) -> str:
+    if not isinstance(op, MatMul):
+        names = {GatedMatMul: "gate+up", Attend: "attention"}
+        return names.get(type(op), type(op).__name__.lower())
+    if isinstance(after, Attend):
+        return "qkv"
+    if isinstance(before, Attend):
+        return "out"
+    return "down" if isinstance(before, GatedMatMul) else "matmul"
+
+
+def _hands_over(segment: Segment, index: int) -> bool:
+    """Whether a gated product's result is for the next op alone, and can skip its buffer."""
+    gated, *later = segment.ops[index:]
+    if not (isinstance(gated, GatedMatMul) and later and isinstance(down := later[0], MatMul)):
+        return False
+    if down.src != gated.dst or down.dst == gated.dst or down.norm or len(down.weights) > 1:
+        return False
+    for op in later[1:]:
+        if op.src == gated.dst:
+            return False
+        if not isinstance(op, Head) and op.dst == gated.dst:
+            return isinstance(op, GatedMatMul)
+    return segment.output != gated.dst
+
+
+def _wanted_only_from(segment: Segment) -> int | None:
+    """The op from which on only the rows whose logits are wanted matter."""
+    if not isinstance(segment.ops[-1], Head):
+        return None
+    return max(
+        (
+            index + 1
+            for index, op in enumerate(segment.ops)
+            if isinstance(op, Attend) or (isinstance(op, Experts) and not op.router)
+        ),
+        default=0,
+    )
+
+
+class CompiledGraph:
+    """Owns all the memory that its ops point into."""
+
+    def __init__(self, graph: Graph, machine: int) -> None:
+        self._graph = graph
+        ops = [op for segment in graph.segments for op in segment.ops]
+        names = [name for op in ops for name in _matrix_names(op)]
+        self.weights = WeightStore(machine, graph.weights, names)
+        self.page_stores = PageStore(), PageStore()  # of full layers, of windowed layers
+        widths = graph.buffers | {
+            _LOGITS: len(graph.weights[op.weight].rows) for op in ops if isinstance(op, Head)
+        }
+        self._buffers = {name: reserve_floats(MAX_STEP_ROWS, n) for name, n in widths.items()}
+        self._ropes: dict[Rope, tuple[library.Rope, Floats]] = {}
+        self.segments = [self._segment(segment) for segment in graph.segments]
+
+    def _segment(self, segment: Segment) -> NativeSegment:
+        ops, narrow_at = segment.ops, _wanted_only_from(segment)
+        labelled: list[tuple[str, library.Op]] = []
+        for index, (before, op, after) in enumerate(
+            zip((None, *ops), ops, (*ops[1:], None), strict=False)
+        ):
+            if index == narrow_at:
+                labelled += [("head", native) for native in self._keep_wanted(segment, index)]
+            native = self._op(op)
+            native.hands_over = isinstance(op, GatedMatMul) and _hands_over(segment, index)
+            if labelled and labelled[-1][1].hands_over:
+                native.src = None
+            labelled.append((_label(op, before, after), native))
+            if isinstance(op, Head):
+                select = self._between(OpKind.CANDIDATES, _LOGITS, _LOGITS)
+                select.choosable = min(max(op.choosable, 0), select.src_width)
+                labelled.append(("candidates", select))
+        return NativeSegment(
+            (library.Op * len(labelled))(*(native for _, native in labelled)),
+            [label for label, _ in labelled],
+            self._buffers[segment.input],
+            self._buffers[segment.output or _LOGITS],
+            max((op.active for op in ops if isinstance(op, Experts) and not op.router), default=0),
+        )
+
+    def _keep_wanted(self, segment: Segment, index: int) -> list[library.Op]:
+        """Narrows the buffers that the ops from `index` on read before they overwrite them."""
+        live: set[str] = set()
+        for op in reversed(segment.ops[index:]):
+            if isinstance(op, GatedMatMul | MatMul | Experts | Add):
+                adds = isinstance(op, Add) or (not isinstance(op, GatedMatMul) and op.accumulate)
+                live = live | {op.dst} if adds else live - {op.dst}
+            live.add(op.src)
+        return [self._between(OpKind.KEEP_WANTED, name, name) for name in sorted(live)]
+
+    def _op(self, op: Op) -> library.Op:
+        match op:
+            case MatMul():
+                native = self._product(OpKind.MATMUL, op, op.dst, op.weights)
+                native.accumulate = op.accumulate
+                for part, bias in zip(native.parts, op.biases, strict=False):
+                    part.bias = self._vector(bias)
+            case GatedMatMul():
+                native = self._product(OpKind.MATMUL, op, op.dst, (op.gate, op.up))
+                native.activation = ACTIVATION_IDS[op.activation]
+            case Experts():
+                native = self._product(OpKind.EXPERTS, op, op.dst, (op.gate, op.up, op.down))
+                native.activation, native.accumulate = ACTIVATION_IDS[op.activation], op.accumulate
+                native.mixture = self._mixture(op)
+            case Head():
+                native = self._product(OpKind.MATMUL, op, _LOGITS, (op.weight,))
+            case Attend():
+                native = self._between(OpKind.ATTEND, op.src, op.dst)
+                native.attention = self._attention(op)
+            case Add():
+                native = self._between(OpKind.ADD, op.src, op.dst)
+                native.bias, native.norm = self._vector(op.bias), self._norm(op.norm)
+        return native
+
+    def _between(self, kind: OpKind, src: str, dst: str) -> library.Op:
+        x, y = self._buffers[src], self._buffers[dst]
+        return library.Op(kind, address(x), address(y), x.shape[1], y.shape[1])
+
+    def _product(
+        self,
+        kind: OpKind,
+        op: MatMul | GatedMatMul | Experts | Head,
+        dst: str,
+        weights: tuple[str, ...],
+    ) -> library.Op:
+        native = self._between(kind, op.src, dst)
+        native.norm, native.part_count = self._norm(op.norm), len(weights)
+        for index, name in enumerate(weights):
+            native.parts[index] = self.weights.matrices[name]
+        return native
+
+    def _mixture(self, op: Experts) -> library.Mixture:
+        mixture = library.Mixture(count=self._graph.weights[op.gate].experts, active=op.active)
+        if op.router:
+            mixture.router = self.weights.matrices[op.router.weight]
+            mixture.normalize = op.router.normalize
+        return mixture
+
+    def _attention(self, op: Attend) -> library.Attention:
+        shape = "heads", "kv_heads", "head_dim", "group", "group_offset", "window", "dst_offset"
+        attention = library.Attention(
+            ctypes.pointer(self._rope(op.rope)),
+            self._norm(op.q_norm),
+            self._norm(op.k_norm),
+            kv_format=KV_FORMAT_IDS[self._graph.kv_type],
+            scale=op.scale,
+            **{name: getattr(op, name) for name in shape},
+        )
+        store = self.page_stores[op.window > 0]
+        attention.page_offset = store.add_layer(core().dl_page_bytes(attention))
+        return attention
+
+    def _rope(self, rope: Rope) -> library.Rope:
+        if rope not in self._ropes:
+            pairs = len(rope.frequencies)
+            table = np.empty((1 + 2 * MAX_STEP_ROWS, pairs), np.float32)
+            table[0] = rope.frequencies
+            frequencies, turns = address(table[0]), address(table[1:])
+            native = library.Rope(frequencies, turns, 0, pairs, rope.magnitude, rope.interleaved)
+            self._ropes[rope] = native, table
+        return self._ropes[rope][0]
+
+    def _norm(self, norm: Norm | None) -> library.Norm:
+        return library.Norm(self._vector(norm.weight), norm.eps) if norm else library.Norm()
+
+    def _vector(self, name: str | None) -> int | None:
+        return address(self.weights.vectors[name]) if name else None

@@ -1,0 +1,66 @@
+"""Native routines that the host calls outside any program."""
+
+import numpy as np
+
+from dllama.backends.cpu.library import (
+    FORMAT_IDS,
+    address,
+    check,
+    chosen_kernels,
+    core,
+    open_machine,
+)
+from dllama.backends.cpu.memory import reserve
+from dllama.graph.blocks import FORMATS, Bytes, Floats
+from dllama.graph.step import Routing
+
+_MEGABYTE = 1 << 20
+
+
+def instruction_set() -> str:
+    """The kernels that a program made now would use."""
+    return chosen_kernels().name
+
+
+def dequantize(raw: Bytes, format_name: str) -> Floats:
+    """[..., row bytes] in the file's layout to [..., columns]."""
+    block, raw = FORMATS[format_name], np.ascontiguousarray(raw)
+    blocks, rest = divmod(raw.shape[-1], block.block_bytes)
+    if rest:
+        raise ValueError(f"{raw.shape[-1]} bytes are not whole {format_name} blocks")
+    values = np.empty((*raw.shape[:-1], blocks * block.block_values), np.float32)
+    source = FORMAT_IDS[format_name], address(raw), raw.size // block.block_bytes
+    core().dl_dequantize(chosen_kernels().table, *source, address(values))
+    return values
+
+
+def route(
+    x: Floats, norm_weight: Floats, eps: float, router: Floats, active: int, normalize: bool
+) -> Routing:
+    """Each row's experts, best first. The result is the same to the bit on every machine."""
+    x, norm_weight, router = (np.ascontiguousarray(a, np.float32) for a in (x, norm_weight, router))
+    rows, width = x.shape
+    experts = router.size // width
+    if norm_weight.size != width or router.shape[-1] != width or not 1 <= active <= experts:
+        raise ValueError("The router, its norm and its input do not fit one another")
+    routing = Routing(np.empty((rows, active), np.int32), np.empty((rows, active), np.float32))
+    inputs = address(x), rows, width, address(norm_weight), eps, address(router), experts
+    outputs = map(address, routing)
+    check(core().dl_route(chosen_kernels().table, *inputs, active, normalize, *outputs))
+    return routing
+
+
+def read_bandwidth(threads: int) -> float:
+    """Bytes a second of a plain read well past the caches: the ceiling of decoding."""
+    import psutil  # slow to import, and only benchmarks come here
+
+    # More cores come with more cache. A small machine spares only a quarter of its free memory.
+    spare = psutil.virtual_memory().available // 4 // _MEGABYTE
+    size = max(min(256 + 64 * threads, 2048, spare), 1) * _MEGABYTE
+    memory = reserve(size)
+    machine = open_machine(chosen_kernels(), threads, int8=False)
+    try:
+        seconds: float = core().dl_time_read(machine, address(memory), size, 4)
+    finally:
+        core().dl_close(machine)
+    return size / seconds

@@ -1,0 +1,60 @@
+// AVX-512 with VNNI: Ice Lake, Cascade Lake, Zen 4 and later.
+#ifdef __x86_64__
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
+#endif
+
+#define NAME "avx512-vnni"
+#define KERNELS avx512_vnni_kernels
+#define LANES 16
+#include "../kernels/vector.h"
+
+enum { REGISTERS = 32, FUSED = true, UNSIGNED_CODES = true, MAX_TILE_TOKENS = 6 };
+
+INLINE int tile_tokens(int bits) { return 6; }
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+
+INLINE float sum_floats(Floats v) { return _mm512_reduce_add_ps(v); }
+INLINE int32_t sum_ints(Ints v) { return _mm512_reduce_add_epi32((__m512i)v); }
+INLINE int32_t largest_int(Ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
+INLINE float largest_float(Floats v) { return _mm512_reduce_max_ps(v); }
+
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+INLINE void store_bytes(void *to, Ints v) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v)); }
+INLINE Words load_shorts(const void *from) { return (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+
+INLINE void store_halves(void *to, Floats values) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Words look_up(Words table, Words indices) {
+    return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
+typedef Ints Dot;
+
+INLINE Dot dot_begin(int32_t start) { return splat_int(start); }
+INLINE Ints dot_end(Dot dot, int32_t start) { return dot; }
+
+INLINE Dot dot_step(Dot dot, Words codes, const int8_t *x, int j, int run, bool is_signed) {
+    // With the intrinsic, GCC copies the accumulators about and reorders the steps until they spill.
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(dot) : "v"(codes), "v"(splat_int(read_int(x + 4 * j))));
+    return dot;
+}
+
+#include "../kernels/table.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

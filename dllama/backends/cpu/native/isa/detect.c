@@ -1,0 +1,49 @@
+// Which kernel sets this CPU and its operating system can run.
+#include "../kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static int list_tuned(const Kernels **found) {
+    unsigned eax, ebx, ecx, edx;
+    const unsigned basics = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & basics) != basics) return 0;
+    unsigned saved; // the registers that the operating system preserves
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
+    if ((saved & 0x06) != 0x06 || !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return 0;
+    const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+    int count = 0;
+    if ((saved & 0xe0) == 0xe0 && (ebx & avx512) == avx512 && ecx & bit_AVX512VNNI)
+        found[count++] = &avx512_vnni_kernels;
+    if (ebx & bit_AVX2) found[count++] = &avx2_kernels;
+    return count;
+}
+
+#elif defined(__aarch64__)
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+static int list_tuned(const Kernels **found) {
+    int count = 0;
+#if defined(__ARM_FEATURE_DOTPROD)
+    found[count++] = &neon_dot_kernels;
+#elif defined(HAS_NEON_DOT) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[count++] = &neon_dot_kernels;
+#endif
+    found[count++] = &neon_kernels;
+    return count;
+}
+
+#else
+static int list_tuned(const Kernels **found) { return 0; }
+#endif
+
+const Kernels *dl_kernels(int index) {
+    const Kernels *found[3];
+    int count = list_tuned(found);
+    found[count++] = &portable_kernels;
+    return index < count ? found[index] : NULL;
+}
+
+const char *dl_kernels_name(const Kernels *kernels) { return kernels->name; }

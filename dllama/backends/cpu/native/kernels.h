@@ -1,0 +1,89 @@
+// The table of vector routines that each instruction set fills, from the one source in kernels/.
+#pragma once
+
+#include "formats.h"
+
+enum {
+    MAX_LANES = 16,
+    TASK_ROWS = 64,    // the most matrix rows in a task: whole strips of any format
+    TASK_TOKENS = 132, // the most input rows in a task: whole tiles of any instruction set
+    LOGIT_RUN = 256,   // logits are summarised in runs of this many
+};
+
+// A slice of an input row, rounded to int8 for matrices of one format.
+typedef struct {
+    int8_t codes[SLICE];
+    float scale;
+    union {
+        int32_t start; // formats with a zero: what the group's dot product starts from
+        float sum;     // formats with a minimum: the sum of the group's values
+    } groups[2];
+} Slice;
+
+// sums[token][row] = weights[row] . x[token], for up to TASK_ROWS repacked rows.
+typedef struct {
+    Format format;
+    const uint8_t *weights;
+    int rows, columns, tokens;
+    const uint8_t *x; // rows of floats or of Slices
+    size_t x_stride;  // in bytes
+    float *sums;      // [tokens][TASK_ROWS]
+} Strips;
+
+// out[token][lane] (+)= the sum over k of x[token][k] * w[k][lane]. Lanes are rounded up to vectors.
+typedef struct {
+    Format format; // of w: F32, F16 or BF16
+    const uint8_t *w;
+    size_t w_stride; // in values, as the other strides are
+    int lanes, depth, tokens;
+    const float *x;
+    size_t x_stride;
+    float *out;
+    size_t out_stride;
+    bool accumulate;
+    ptrdiff_t ahead; // prefetches this many bytes past what it reads of w
+} FloatProduct;
+
+// One query's running softmax. Scores are in powers of two.
+typedef struct {
+    float totals[MAX_LANES]; // their sum is the denominator
+    float peak;
+    int first, stop; // the positions that it sees
+} Softmax;
+
+typedef struct {
+    float peak, total; // the largest logit, and the sum of exp((logit - peak) / temperature)
+} LogitRun;
+
+struct Kernels {
+    const char *name;
+    int lanes;
+    void (*repack)(Format, const uint8_t *raw, ptrdiff_t stride, int rows, int blocks, uint8_t *strip);
+    void (*dequantize)(Format, const uint8_t *raw, size_t blocks, float *values);
+    void (*multiply_slices)(const Strips *);
+    void (*multiply_floats)(const Strips *);
+    void (*float_product)(const FloatProduct *);
+    void (*normalize)(const float *x, int count, Norm, float *out);
+    void (*quantize)(Format, const float *x, int slices, Slice *out);
+    void (*activate)(Activation, float *gate, const float *up, int count);
+    void (*add_scaled)(float *sum, const float *x, float factor, int count);
+    void (*to_halves)(const float *x, int count, uint16_t *out);
+    void (*widen_keys)(const int8_t *codes, const uint16_t *scales, int dim, float *out);
+    void (*widen_values)(const int8_t *codes, const uint16_t *scales, int width, float *out);
+    void (*soften)(Softmax *, int queries, int page_start, float *scores, float *out, int width);
+    LogitRun (*summarize)(const float *logits, int count, float temperature);
+    void (*exact_dots)(const float *x, const float *rows, int count, int width, float *out);
+    uint32_t (*read)(const uint8_t *memory, size_t bytes);
+};
+
+// A strip's rows are interleaved, so that each vector lane owns one.
+INLINE int strip_rows(int lanes, Format format) { return lanes * (is_quantized(format) ? 2 : 4); }
+
+// Older Clangs declare the dot product intrinsics only where the whole build may use them.
+#if defined(__aarch64__) && \
+    (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#define HAS_NEON_DOT
+#endif
+
+extern const Kernels avx512_vnni_kernels, avx2_kernels, neon_dot_kernels, neon_kernels,
+    portable_kernels;

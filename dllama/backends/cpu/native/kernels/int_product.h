@@ -1,0 +1,212 @@
+// Quantised weights times int8 activations. One tile routine serves every format and batch size: a
+// few tokens unpack the weights as they stream in, and many share a copy that was unpacked into L1.
+// Both add in the same order, so a token's result does not depend on its batch.
+#pragma once
+
+enum {
+    STREAM_TOKENS = 4,  // the most tokens in a tile that unpacks
+    EXPAND_FROM = 17,   // from this many tokens on, the copy pays
+    EXPAND_SLICES = 16, // its length: whole blocks of any format
+    STREAM_AHEAD = 2048,
+};
+
+typedef struct {
+    Words codes[8][PANELS];
+    struct {
+        Floats scale[PANELS], minimum[PANELS];
+    } groups[2];
+} Expanded;
+
+typedef struct {
+    const uint8_t *weights; // a strip's blocks, or Expanded slices
+    const uint8_t *x;
+    size_t x_stride;
+    float *sums;
+    int slices;
+    bool accumulate;
+    const uint8_t *upcoming; // with Expanded slices: prefetches a line a slice from here on
+} Tile;
+
+// With fused multiply-adds, a dot product that starts from ROUNDER_BITS is already a float.
+INLINE int32_t dot_origin(void) { return FUSED ? ROUNDER_BITS : 0; }
+
+INLINE Floats scaled_dot(Ints dot, Floats scale) {
+    return FUSED ? multiply_add((Floats)dot, scale, scale * -ROUNDER) : to_floats(dot) * scale;
+}
+
+// How many steps of two products each fit in 16 bits, for instruction sets that add there first.
+INLINE int dot_run(Format format) {
+    int bits = LAYOUTS[format].bits;
+    return min_int(bits == 8 ? 1 : 128 >> bits, LAYOUTS[format].group / 4);
+}
+
+INLINE Unpacked fetch(Format format, bool expanded, const uint8_t *block, int panel, int slice, int j) {
+    if (!expanded) return unpack(format, block, panel, slice, j);
+    const Expanded *e = (const Expanded *)block;
+    int group = 4 * j / LAYOUTS[format].group;
+    return (Unpacked){e->codes[j][panel], e->groups[group].scale[panel], e->groups[group].minimum[panel]};
+}
+
+INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8_t *block, int slice,
+                           const uint8_t *x, size_t x_stride, Floats sums[][PANELS]) {
+    const int steps = LAYOUTS[format].group / 4, run = dot_run(format);
+    const bool is_signed = LAYOUTS[format].bits == 8;
+    UNROLLED for (int group = 0; group < 8 / steps; group++) {
+        Dot dots[MAX_TILE_TOKENS][PANELS];
+#define INPUT(token) ((const Slice *)(x + (token) * x_stride))
+#define START(token) (zero_of(format) ? INPUT(token)->groups[group].start : dot_origin())
+        UNROLLED for (int t = 0; t < tokens; t++)
+            UNROLLED for (int p = 0; p < PANELS; p++) dots[t][p] = dot_begin(START(t));
+        UNROLLED for (int step = 0; step < steps; step++) {
+            int j = group * steps + step;
+            Words codes[PANELS];
+            UNROLLED for (int p = 0; p < PANELS; p++)
+                codes[p] = fetch(format, expanded, block, p, slice, j).codes;
+            UNROLLED for (int t = 0; t < tokens; t++)
+                UNROLLED for (int p = 0; p < PANELS; p++)
+                    dots[t][p] = dot_step(dots[t][p], codes[p], INPUT(t)->codes, j, run, is_signed);
+        }
+        UNROLLED for (int p = 0; p < PANELS; p++) {
+            Unpacked u = fetch(format, expanded, block, p, slice, group * steps);
+            UNROLLED for (int t = 0; t < tokens; t++) {
+                Floats dot = scaled_dot(dot_end(dots[t][p], START(t)), u.scale);
+                sums[t][p] = multiply_add(dot, splat(INPUT(t)->scale), sums[t][p]);
+                if (LAYOUTS[format].has_minimum)
+                    sums[t][p] = multiply_add(u.minimum, splat(INPUT(t)->groups[group].sum), sums[t][p]);
+            }
+        }
+#undef INPUT
+#undef START
+    }
+}
+
+INLINE void multiply_tile(Format format, bool expanded, int tokens, const Tile *tile) {
+    const int block_slices = expanded ? 1 : LAYOUTS[format].values / SLICE;
+    const int block_bytes = expanded ? (int)sizeof(Expanded) : LAYOUTS[format].bytes * STRIP;
+    const int slice_bytes = block_bytes / block_slices;
+    const uint8_t *block = tile->weights, *x = tile->x;
+    Floats sums[MAX_TILE_TOKENS][PANELS];
+    UNROLLED for (int t = 0; t < tokens; t++)
+        UNROLLED for (int p = 0; p < PANELS; p++)
+            sums[t][p] = tile->accumulate ? load(tile->sums + t * TASK_ROWS + p * LANES) : splat(0);
+    for (int done = 0; done < tile->slices; done += block_slices, block += block_bytes) {
+#define NEXT_SLICE \
+    { \
+        if (expanded) prefetch(tile->upcoming, done * CACHE_LINE, 1); \
+        else prefetch(block, STREAM_AHEAD + slice * slice_bytes, slice_bytes); \
+        multiply_slice(format, expanded, tokens, block, slice, x, tile->x_stride, sums); \
+        x += sizeof(Slice); \
+    }
+        // Unrolling makes the unpacking's shifts constant, which only a lone token has to care about.
+        if (tokens == 1) {
+            UNROLLED for (int slice = 0; slice < block_slices; slice++) NEXT_SLICE
+        } else {
+            _Pragma("GCC unroll 1") for (int slice = 0; slice < block_slices; slice++) NEXT_SLICE
+        }
+#undef NEXT_SLICE
+    }
+    UNROLLED for (int t = 0; t < tokens; t++)
+        UNROLLED for (int p = 0; p < PANELS; p++)
+            store(tile->sums + t * TASK_ROWS + p * LANES, sums[t][p]);
+}
+
+INLINE void expand(Format format, const uint8_t *block, int slices, Expanded *out) {
+    const Layout layout = LAYOUTS[format];
+    for (const Expanded *end = out + slices; out < end; block += layout.bytes * STRIP)
+        for (int slice = 0; slice < layout.values / SLICE; slice++, out++)
+            UNROLLED for (int j = 0; j < 8; j++)
+                UNROLLED for (int p = 0; p < PANELS; p++) {
+                    Unpacked u = unpack(format, block, p, slice, j);
+                    out->codes[j][p] = u.codes;
+                    if (4 * j % layout.group) continue;
+                    out->groups[4 * j / layout.group].scale[p] = u.scale;
+                    if (layout.has_minimum) out->groups[4 * j / layout.group].minimum[p] = u.minimum;
+                }
+}
+
+typedef struct {
+    void (*streaming[STREAM_TOKENS])(const Tile *);
+    void (*expanded)(const Tile *);
+    void (*expand)(const uint8_t *block, int slices, Expanded *out);
+} Tiles;
+
+#define STREAMING(F, N) \
+    static void stream_##F##_##N(const Tile *tile) { multiply_tile(F, false, N, tile); }
+#define DEFINE(F) \
+    STREAMING(F, 1) STREAMING(F, 2) STREAMING(F, 3) STREAMING(F, 4) \
+    static void expanded_##F(const Tile *tile) { multiply_tile(F, true, tile_tokens(LAYOUTS[F].bits), tile); } \
+    static void expand_##F(const uint8_t *block, int slices, Expanded *out) { expand(F, block, slices, out); }
+#define ENTRY(F) \
+    [F] = {{stream_##F##_1, stream_##F##_2, stream_##F##_3, stream_##F##_4}, expanded_##F, expand_##F},
+EACH_QUANTIZED_FORMAT(DEFINE)
+static const Tiles TILES[FORMAT_COUNT] = {EACH_QUANTIZED_FORMAT(ENTRY)};
+#undef STREAMING
+#undef DEFINE
+#undef ENTRY
+
+static void multiply_expanded(const Strips *s, const uint8_t *strip, int tokens, float *sums) {
+    const Tiles *tiles = &TILES[s->format];
+    const int slices = s->columns / SLICE, step = tile_tokens(LAYOUTS[s->format].bits);
+    Expanded copy[EXPAND_SLICES];
+    for (int first = 0; first < slices; first += EXPAND_SLICES) {
+        int count = min_int(EXPAND_SLICES, slices - first);
+        tiles->expand(strip, count, copy);
+        strip += row_bytes(s->format, count * SLICE) * STRIP;
+        Tile tile = {.weights = (const uint8_t *)copy, .x_stride = s->x_stride, .slices = count,
+                     .accumulate = first > 0};
+        for (int token = 0; token < tokens; token += step) {
+            tile.x = s->x + token * s->x_stride + first * sizeof(Slice);
+            tile.sums = sums + token * TASK_ROWS;
+            tile.upcoming = (const uint8_t *)((uintptr_t)strip + token / step * count * CACHE_LINE);
+            tiles->expanded(&tile);
+        }
+    }
+}
+
+static void multiply_slices(const Strips *s) {
+    int step = tile_tokens(LAYOUTS[s->format].bits);
+    int tiled = s->tokens < EXPAND_FROM ? 0 : s->tokens / step * step;
+    for (int row = 0; row < s->rows; row += STRIP) {
+        const uint8_t *strip = s->weights + row * row_bytes(s->format, s->columns);
+        if (tiled) multiply_expanded(s, strip, tiled, s->sums + row);
+        for (int token = tiled, count; token < s->tokens; token += count) {
+            int left = s->tokens - token;
+            count = ceil_div(left, ceil_div(left, STREAM_TOKENS));
+            Tile tile = {.weights = strip, .x = s->x + token * s->x_stride, .x_stride = s->x_stride,
+                         .sums = s->sums + token * TASK_ROWS + row, .slices = s->columns / SLICE};
+            TILES[s->format].streaming[count - 1](&tile);
+        }
+    }
+}
+
+INLINE void quantize_slice(Format format, const float *x, Slice *out) {
+    enum { VECTORS = SLICE / LANES };
+    // Magnitudes are compared as integers, where a NaN is the largest and so reaches the scale.
+    Ints largest = {0};
+    UNROLLED for (int v = 0; v < VECTORS; v++)
+        largest = larger_ints(largest, (Ints)load(x + v * LANES) & INT32_MAX);
+    int32_t bits = largest_int(largest);
+    float magnitude;
+    memcpy(&magnitude, &bits, sizeof bits);
+    float inverse = magnitude > 1e-30f ? 127 / magnitude : 0;
+    out->scale = magnitude * (1.0f / 127);
+
+    Ints totals[2] = {{0}, {0}};
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        Words rounded = (Words)(load(x + v * LANES) * inverse + ROUNDER);
+        Ints codes = signed_byte(rounded, 0);
+        store_bytes(out->codes + v * LANES, codes);
+        totals[v * LANES / 16] += codes;
+    }
+    const Layout *layout = &LAYOUTS[format];
+    if (layout->group == SLICE) totals[0] += totals[1];
+    for (int group = 0; group < (layout->group == SLICE ? 1 : 2); group++) {
+        int32_t total = sum_ints(totals[group]);
+        if (layout->has_minimum) out->groups[group].sum = (float)total * out->scale;
+        else out->groups[group].start = dot_origin() - zero_of(format) * total;
+    }
+}
+
+static void quantize(Format format, const float *x, int slices, Slice *out) {
+    for (int slice = 0; slice < slices; slice++) quantize_slice(format, x + slice * SLICE, out + slice);
+}

@@ -1,0 +1,31 @@
+// Compiles the kernels with the including file's primitives, into its table KERNELS.
+#pragma once
+
+#include "unpack.h"
+
+#include "int_product.h"
+
+#include "float_product.h"
+#include "repack.h"
+#include "rows.h"
+
+const Kernels KERNELS = {
+    .name = NAME,
+    .lanes = LANES,
+    .repack = repack,
+    .dequantize = dequantize,
+    .multiply_slices = multiply_slices,
+    .multiply_floats = multiply_floats,
+    .float_product = float_product,
+    .normalize = normalize,
+    .quantize = quantize,
+    .activate = activate,
+    .add_scaled = add_scaled,
+    .to_halves = to_halves,
+    .widen_keys = widen_keys,
+    .widen_values = widen_values,
+    .soften = soften,
+    .summarize = summarize,
+    .exact_dots = exact_dots,
+    .read = read_memory,
+};

@@ -1,0 +1,149 @@
+// One routine a format. Repacking only interleaves a strip's rows, so each lane sees its own block
+// much as the file had it, and these read like scalar code.
+#pragma once
+
+enum { PANELS = 2, STRIP = PANELS * LANES }; // a panel is one vector's worth of a strip's rows
+
+typedef struct {
+    const uint8_t *words, *halves;
+} Block;
+
+// Values 4j to 4j + 3 of one slice, a byte each. What a caller ignores is never computed.
+typedef struct {
+    Words codes;
+    Floats scale, minimum;
+} Unpacked;
+
+INLINE Words word(Block b, int index) { return load_words(b.words + index * STRIP * 4); }
+INLINE Floats half(Block b, int index) { return load_halves(b.halves + index * STRIP * 2); }
+
+// In each byte, moves `width` bits from bit `from` to bit `to`, and clears the rest.
+INLINE Words fields(Words bytes, int from, int width, int to) {
+    Words moved = from >= to ? bytes >> (from - to) : bytes << (to - from);
+    return moved & (((1u << width) - 1) << to) * 0x01010101u;
+}
+
+INLINE Words nibbles(Block b, int first_word, int j) {
+    return fields(word(b, first_word + j % 4), j / 4 * 4, 4, 0);
+}
+
+INLINE Ints unsigned_byte(Words bytes, int index) { return (Ints)(bytes >> 8 * index & 0xff); }
+INLINE Ints signed_byte(Words bytes, int index) { return (Ints)(bytes << (24 - 8 * index)) >> 24; }
+
+// Where the dot product wants unsigned weights, signed codes gain a zero of 128.
+INLINE Words from_signed(Words codes) { return UNSIGNED_CODES ? codes ^ 0x80808080u : codes; }
+
+INLINE int zero_of(Format format) {
+    return UNSIGNED_CODES && LAYOUTS[format].bits == 8 ? 128 : LAYOUTS[format].zero;
+}
+
+INLINE Words iq4_codes(Words indices) {
+    static const int8_t levels[MAX_LANES / 4][16] = {
+#define LEVELS {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}
+        LEVELS, LEVELS, LEVELS, LEVELS};
+    return look_up(from_signed(load_words(levels)), indices);
+}
+
+// Repacking has moved the fifth bit of value 4j + i to bit j of byte i.
+INLINE Words five_bit_codes(Block b, int j) { return nibbles(b, 1, j) | fields(word(b, 0), j, 1, 4); }
+
+INLINE Words two_bit_codes(Block b, int first_word, int slice, int j) {
+    return fields(word(b, first_word + slice / 4 * 8 + j), slice % 4 * 2, 2, 0);
+}
+
+INLINE Unpacked unpack_q2_k(Block b, int slice, int j) {
+    int group = 2 * slice + j / 4;
+    Ints both = unsigned_byte(word(b, group / 4), group % 4);
+    return (Unpacked){two_bit_codes(b, 4, slice, j), half(b, 0) * to_floats(both & 15),
+                      -half(b, 1) * to_floats(both >> 4)};
+}
+
+INLINE Unpacked unpack_q3_k(Block b, int slice, int j) {
+    int group = 2 * slice + j / 4, quad = slice / 2;
+    Words scales = fields(word(b, 24 + quad % 2), quad / 2 * 4, 4, 0) |
+                   fields(word(b, 26), quad * 2, 2, 4);
+    return (Unpacked){.codes = two_bit_codes(b, 8, slice, j) | fields(word(b, j), slice, 1, 2),
+                      .scale = half(b, 0) * to_floats(unsigned_byte(scales, group % 4) - 32)};
+}
+
+// Q4_K and Q5_K keep eight 6-bit scales (which = 0) and minimums (1) in three words.
+INLINE Floats six_bit_factor(Block b, int slice, int which) {
+    Words own = word(b, which);
+    Words four = slice < 4 ? fields(own, 0, 6, 0)
+                           : fields(word(b, 2), 4 * which, 4, 0) | fields(own, 6, 2, 4);
+    return to_floats(unsigned_byte(four, slice % 4));
+}
+
+INLINE Unpacked unpack_q4_k(Block b, int first_word, int slice, int j) {
+    return (Unpacked){fields(word(b, first_word + slice / 2 * 8 + j), slice % 2 * 4, 4, 0),
+                      half(b, 0) * six_bit_factor(b, slice, 0),
+                      -half(b, 1) * six_bit_factor(b, slice, 1)};
+}
+
+INLINE Unpacked unpack_q5_k(Block b, int slice, int j) {
+    Unpacked unpacked = unpack_q4_k(b, 11, slice, j);
+    unpacked.codes |= fields(word(b, 3 + j), slice, 1, 4);
+    return unpacked;
+}
+
+INLINE Unpacked unpack_q6_k(Block b, int slice, int j) {
+    int side = slice / 4, quarter = slice % 4, group = 2 * slice + j / 4;
+    Words low = fields(word(b, side * 16 + quarter % 2 * 8 + j), quarter / 2 * 4, 4, 0);
+    Words high = fields(word(b, 32 + side * 8 + j), quarter * 2, 2, 4);
+    Ints scale = signed_byte(word(b, 48 + group / 4), group % 4);
+    return (Unpacked){.codes = low | high, .scale = half(b, 0) * to_floats(scale)};
+}
+
+INLINE Unpacked unpack_iq4_xs(Block b, int slice, int j) {
+    Words high = load_shorts(b.halves + STRIP * 2) >> 2 * slice & 3;
+    Ints scale = (Ints)((word(b, 0) >> 4 * slice & 15) | high << 4) - 32;
+    return (Unpacked){.codes = iq4_codes(nibbles(b, 1 + 4 * slice, j)),
+                      .scale = half(b, 0) * to_floats(scale)};
+}
+
+INLINE Unpacked unpack(Format format, const uint8_t *block, int panel, int slice, int j) {
+    Block b = {block + panel * LANES * 4, block + block_words(format) * STRIP * 4 + panel * LANES * 2};
+    switch (format) {
+    case Q4_0: return (Unpacked){.codes = nibbles(b, 0, j), .scale = half(b, 0)};
+    case Q4_1: return (Unpacked){nibbles(b, 0, j), half(b, 0), half(b, 1)};
+    case Q5_0: return (Unpacked){.codes = five_bit_codes(b, j), .scale = half(b, 0)};
+    case Q5_1: return (Unpacked){five_bit_codes(b, j), half(b, 0), half(b, 1)};
+    case Q8_0: return (Unpacked){.codes = from_signed(word(b, j)), .scale = half(b, 0)};
+    case Q2_K: return unpack_q2_k(b, slice, j);
+    case Q3_K: return unpack_q3_k(b, slice, j);
+    case Q4_K: return unpack_q4_k(b, 3, slice, j);
+    case Q5_K: return unpack_q5_k(b, slice, j);
+    case Q6_K: return unpack_q6_k(b, slice, j);
+    case IQ4_NL: return (Unpacked){.codes = iq4_codes(nibbles(b, 0, j)), .scale = half(b, 0)};
+    default: return unpack_iq4_xs(b, slice, j);
+    }
+}
+
+INLINE Floats load_as(Format format, const uint8_t *from) {
+    if (format == F16) return load_halves(from);
+    return (Floats)(format == BF16 ? load_shorts(from) << 16 : load_words(from));
+}
+
+INLINE void block_to_floats_as(Format format, const uint8_t *block, float *out) {
+    for (int slice = 0; slice < LAYOUTS[format].values / SLICE; slice++)
+        for (int panel = 0; panel < PANELS; panel++)
+            UNROLLED for (int j = 0; j < 8; j++) {
+                Unpacked u = unpack(format, block, panel, slice, j);
+                UNROLLED for (int i = 0; i < 4; i++) {
+                    Ints code = UNSIGNED_CODES ? unsigned_byte(u.codes, i) : signed_byte(u.codes, i);
+                    Floats value = u.scale * to_floats(code - zero_of(format));
+                    if (LAYOUTS[format].has_minimum) value += u.minimum;
+                    store(out + (slice * SLICE + 4 * j + i) * STRIP + panel * LANES, value);
+                }
+            }
+}
+
+// One block of a strip, as [column][STRIP].
+NOINLINE void block_to_floats(Format format, const uint8_t *block, float *out) {
+    switch (format) {
+#define CASE(F) case F: block_to_floats_as(F, block, out); break;
+        EACH_QUANTIZED_FORMAT(CASE)
+#undef CASE
+    default: break;
+    }
+}

@@ -1,0 +1,183 @@
+// Opens and closes a machine, loads weights, and replays a segment's ops.
+#include "machine.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+int dl_api_version(void) { return API_VERSION; }
+
+static void *allocate(size_t bytes) {
+    void *memory;
+    return posix_memalign(&memory, 128, bytes ? bytes : 1) ? NULL : memory;
+}
+
+Machine *dl_open(const Kernels *kernels, int threads, bool int8) {
+    size_t bytes = sizeof(Machine) + threads * sizeof(ThreadState);
+    Machine *machine = allocate(bytes);
+    if (!machine) return NULL;
+    memset(machine, 0, bytes);
+    machine->kernels = kernels;
+    machine->threads = threads;
+    machine->int8 = int8;
+    machine->pool = pool_open(threads);
+    if (machine->pool) return machine;
+    free(machine);
+    return NULL;
+}
+
+void dl_close(Machine *machine) {
+    pool_close(machine->pool);
+    for (int area = 0; area < SCRATCH_COUNT; area++) free(machine->scratch[area].data);
+    free(machine);
+}
+
+void *reserve(Machine *machine, int area, size_t bytes) {
+    Scratch *scratch = &machine->scratch[area];
+    if (!scratch->data || bytes > scratch->bytes) {
+        free(scratch->data);
+        *scratch = (Scratch){allocate(bytes), bytes};
+    }
+    return scratch->data;
+}
+
+void *reserve_per_thread(Machine *machine, size_t bytes) {
+    // The stride never shrinks, so each thread keeps finding its part in its own cache.
+    if (bytes > machine->thread_bytes) machine->thread_bytes = round_up(bytes, 128);
+    return reserve(machine, PER_THREAD, machine->threads * machine->thread_bytes);
+}
+
+size_t dl_matrix_bytes(const Machine *machine, const Matrix *matrix) {
+    size_t rows = round_up(matrix->rows, strip_rows(machine->kernels->lanes, matrix->format));
+    return rows * row_bytes(matrix->format, matrix->columns);
+}
+
+typedef struct {
+    const Kernels *kernels;
+    const Matrix *matrix;
+    const uint8_t *raw;
+    ptrdiff_t stride;
+    int rows, height;
+    uint8_t *out;
+} Loading;
+
+static void load_strip(const void *job, int strip, int thread) {
+    const Loading *l = job;
+    Format format = l->matrix->format;
+    int first = strip * l->height, columns = l->matrix->columns;
+    l->kernels->repack(format, l->raw + first * l->stride, l->stride, min_int(l->height, l->rows - first),
+                       columns / LAYOUTS[format].values, l->out + first * row_bytes(format, columns));
+}
+
+void dl_load(Machine *machine, const Matrix *matrix, int expert, int first_row, int rows,
+             const uint8_t *raw, ptrdiff_t row_stride) {
+    int height = strip_rows(machine->kernels->lanes, matrix->format);
+    uint8_t *out = matrix->data + expert * dl_matrix_bytes(machine, matrix) +
+                   first_row * row_bytes(matrix->format, matrix->columns);
+    Loading loading = {machine->kernels, matrix, raw, row_stride, rows, height, out};
+    pool_run(machine->pool, load_strip, &loading, ceil_div(rows, height));
+}
+
+typedef struct {
+    const Machine *machine;
+    const Op *op;
+} Adding;
+
+static void add_row(const void *job, int row, int thread) {
+    const Adding *adding = job;
+    const Kernels *kernels = adding->machine->kernels;
+    const Op *op = adding->op;
+    size_t width = op->src_width;
+    float *addend = memcpy(thread_scratch(adding->machine, thread), op->src + row * width, width * sizeof(float));
+    if (op->bias) kernels->add_scaled(addend, op->bias, 1, op->src_width);
+    if (op->norm.weight) kernels->normalize(addend, op->src_width, op->norm, addend);
+    kernels->add_scaled(op->dst + row * width, addend, 1, op->src_width);
+}
+
+static Status add(Machine *machine, const Op *op, int rows) {
+    if (!reserve_per_thread(machine, op->src_width * sizeof(float))) return OUT_OF_MEMORY;
+    pool_run(machine->pool, add_row, &(Adding){machine, op}, rows);
+    return OK;
+}
+
+// Moves the wanted rows to the front. They ascend, so none is overwritten before it has moved.
+static Status keep_wanted(const Op *op, const Step *step) {
+    size_t width = op->src_width;
+    for (int i = 0; i < step->wanted_count; i++) {
+        int row = step->wanted[i];
+        if (row <= (i ? step->wanted[i - 1] : -1) || row >= step->rows) return BAD_INDEX;
+        if (row != i) memcpy(op->src + i * width, op->src + row * width, width * sizeof(float));
+    }
+    return OK;
+}
+
+static Status matmul(Machine *machine, const Op *op, int rows) {
+    return multiply(machine, &(Product){
+        .parts = op->parts,
+        .part_count = op->part_count,
+        .activation = op->activation,
+        .src = op->src,
+        .norm = op->norm,
+        .rows = rows,
+        .dst = op->dst,
+        .dst_width = op->dst_width,
+        .accumulate = op->accumulate,
+        .next = op->hands_over ? op[1].parts : NULL,
+    });
+}
+
+static Status run_op(Machine *machine, const Op *op, const Step *step, int *rows) {
+    switch (op->kind) {
+    case OP_MATMUL: return matmul(machine, op, *rows);
+    case OP_ATTEND: return attend(machine, op, step);
+    case OP_EXPERTS: return mix_experts(machine, op, step, *rows);
+    case OP_ADD: return add(machine, op, *rows);
+    case OP_KEEP_WANTED: *rows = step->wanted_count; return keep_wanted(op, step);
+    default: return select_candidates(machine, op, step);
+    }
+}
+
+Status dl_run(Machine *machine, Op *ops, int count, const Step *step) {
+    int rows = step->rows;
+    for (Op *op = ops; op < ops + count && rows; op++) {
+        double start = step->timed ? seconds_now() : 0;
+        Status status = run_op(machine, op, step, &rows);
+        if (status != OK) return status;
+        if (step->timed) op->seconds += seconds_now() - start;
+    }
+    return OK;
+}
+
+void dl_dequantize(const Kernels *kernels, Format format, const uint8_t *raw, size_t blocks, float *values) {
+    kernels->dequantize(format, raw, blocks, values);
+}
+
+enum { READ_BYTES = 1 << 18 };
+
+typedef struct {
+    const Kernels *kernels;
+    uint8_t *memory;
+} Reading;
+
+static void write_piece(const void *job, int piece, int thread) {
+    memset(((const Reading *)job)->memory + (size_t)piece * READ_BYTES, piece | 1, READ_BYTES);
+}
+
+static void read_piece(const void *job, int piece, int thread) {
+    const Reading *reading = job;
+    volatile uint32_t seen = reading->kernels->read(reading->memory + (size_t)piece * READ_BYTES, READ_BYTES);
+    (void)seen;
+}
+
+double dl_time_read(Machine *machine, uint8_t *memory, size_t bytes, int passes) {
+    Reading reading = {machine->kernels, memory};
+    int pieces = (int)(bytes / READ_BYTES);
+    pool_run(machine->pool, write_piece, &reading, pieces);
+    double best = 0;
+    for (int pass = 0; pass < passes; pass++) {
+        double start = seconds_now();
+        pool_run(machine->pool, read_piece, &reading, pieces);
+        double seconds = seconds_now() - start;
+        if (!pass || seconds < best) best = seconds;
+    }
+    return best;
+}

@@ -1,0 +1,68 @@
+// The state that ops share: kernels, threads and scratch memory.
+#pragma once
+
+#include "kernels.h"
+#include "pool.h"
+
+// Grows when it must, and is reused.
+typedef struct {
+    void *data;
+    size_t bytes;
+} Scratch;
+
+typedef struct {
+    _Alignas(128) int64_t prepared_for; // the product whose input this thread has a copy of
+} ThreadState;
+
+// What a scratch area holds. One op's areas are live together; only HANDED_OVER outlives its op.
+enum { PER_THREAD, PREPARED, HANDED_OVER, SCHEDULE, PARTIALS, SCRATCH_COUNT };
+
+struct Machine {
+    const Kernels *kernels;
+    Pool *pool;
+    int threads;
+    bool int8;
+    int64_t products; // how many have been started
+    size_t thread_bytes;
+    Scratch scratch[SCRATCH_COUNT];
+    ThreadState states[];
+};
+
+// Both lose what the area held if it grows, and return NULL if it cannot.
+void *reserve(Machine *machine, int area, size_t bytes);
+void *reserve_per_thread(Machine *machine, size_t bytes);
+
+INLINE void *thread_scratch(const Machine *machine, int thread) {
+    return (uint8_t *)machine->scratch[PER_THREAD].data + thread * machine->thread_bytes;
+}
+
+// A run of input rows that go through one expert.
+typedef struct {
+    int expert, first, count;
+} Batch;
+
+// dst = (or +=) parts . norm(src), side by side; with an activation, the gated product of two parts.
+typedef struct {
+    const Matrix *parts;
+    int part_count;
+    Activation activation;
+    const float *src;      // NULL: the previous product handed the input over
+    const int32_t *row_of; // the row of src that each input row is; NULL: the same
+    Norm norm;
+    int rows;
+    const Batch *batches; // each of at most TASK_TOKENS rows; NULL: all rows go through expert 0
+    int batch_count;
+    float *dst;
+    int dst_width;
+    bool accumulate;
+    const Matrix *next; // if set, the result is handed over as this matrix's input, and dst is unused
+} Product;
+
+Status multiply(Machine *machine, const Product *product);
+Status attend(Machine *machine, const Op *op, const Step *step);
+Status mix_experts(Machine *machine, const Op *op, const Step *step, int rows);
+Status select_candidates(Machine *machine, const Op *op, const Step *step);
+
+// Softmax and top-k over one row's scores, the same to the bit on every machine.
+void choose_experts(const float *scores, int count, int active, bool normalize, int32_t *experts,
+                    float *weights);

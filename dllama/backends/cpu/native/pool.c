@@ -1,0 +1,169 @@
+// Each thread is dealt a contiguous range of tasks, so that it streams through memory, and takes
+// from the far end of the others' ranges when its own is done. A job waits for its tasks and never
+// for a thread: one that is asleep or has lost its core is simply robbed.
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { APART = 128, STACK_BYTES = 1 << 20 }; // some CPUs fetch cache lines in pairs
+
+static const double SPIN_SECONDS = 30e-6, YIELD_SECONDS = 3e-3;
+
+typedef struct {
+    _Alignas(APART) _Atomic uint64_t range; // the next task, and above it the end
+    Pool *pool;
+    pthread_t thread;
+} Worker;
+
+struct Pool {
+    Task *task;
+    const void *job;
+    int threads, started;
+    _Alignas(APART) atomic_int unfinished;
+    _Alignas(APART) atomic_int sleepers;
+    atomic_bool closing;
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+    Worker workers[];
+};
+
+double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+typedef struct {
+    unsigned turns;
+    double since, waited;
+} Wait;
+
+// One turn of a wait: it spins at first, and then offers the core to other threads.
+static void relax(Wait *wait) {
+    bool spinning = wait->waited < SPIN_SECONDS;
+    if (!spinning) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+    if (spinning && ++wait->turns % 64) return;
+    double now = seconds_now();
+    if (!wait->since) wait->since = now;
+    wait->waited = now - wait->since;
+}
+
+static bool is_empty(uint64_t range) { return (uint32_t)range >= range >> 32; }
+
+static int take(Worker *from, bool own) {
+    uint64_t range = atomic_load_explicit(&from->range, memory_order_relaxed);
+    while (!is_empty(range))
+        if (atomic_compare_exchange_weak(&from->range, &range, own ? range + 1 : range - (1ull << 32)))
+            return own ? (int)(uint32_t)range : (int)(range >> 32) - 1;
+    return -1;
+}
+
+// The job is read only after a task is taken, since it cannot change until that task is reported.
+static void work(Pool *pool, int self) {
+    for (int turn = 0; turn < pool->threads; turn++) {
+        Worker *from = &pool->workers[(self + turn) % pool->threads];
+        int done = 0;
+        for (int task; (task = take(from, turn == 0)) >= 0; done++) pool->task(pool->job, task, self);
+        if (done) atomic_fetch_sub(&pool->unfinished, done);
+        if (!atomic_load_explicit(&pool->unfinished, memory_order_relaxed)) return;
+    }
+}
+
+static bool is_idle(Worker *worker) {
+    return is_empty(atomic_load(&worker->range)) && !atomic_load(&worker->pool->closing);
+}
+
+static void *serve(void *argument) {
+    Worker *worker = argument;
+    Pool *pool = worker->pool;
+    while (!atomic_load(&pool->closing)) {
+        for (Wait wait = {0}; is_idle(worker); relax(&wait)) {
+            if (wait.waited < YIELD_SECONDS) continue;
+            pthread_mutex_lock(&pool->mutex);
+            atomic_fetch_add(&pool->sleepers, 1);
+            if (is_idle(worker)) pthread_cond_wait(&pool->wake, &pool->mutex);
+            pthread_mutex_unlock(&pool->mutex);
+            wait = (Wait){0};
+        }
+        work(pool, (int)(worker - pool->workers));
+    }
+    return NULL;
+}
+
+static void wake_all(Pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    atomic_store(&pool->sleepers, 0);
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+void pool_run(Pool *pool, Task *task, const void *job, int count) {
+    if (count <= 1 || pool->threads == 1) {
+        for (int index = 0; index < count; index++) task(job, index, 0);
+        return;
+    }
+    pool->task = task;
+    pool->job = job;
+    atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+    uint64_t dealt = count < pool->threads ? count : pool->threads;
+    for (uint64_t i = 0; i < dealt; i++) {
+        uint64_t first = count * i / dealt, end = count * (i + 1) / dealt;
+        atomic_store_explicit(&pool->workers[i].range, first | end << 32, memory_order_release);
+    }
+    // A thread that falls asleep just now may miss this job. It is robbed, and woken for the next.
+    if (atomic_load_explicit(&pool->sleepers, memory_order_relaxed)) wake_all(pool);
+    work(pool, 0);
+    for (Wait wait = {0}; atomic_load(&pool->unfinished);) relax(&wait);
+}
+
+Pool *pool_open(int threads) {
+    size_t bytes = sizeof(Pool) + threads * sizeof(Worker);
+    void *memory;
+    if (posix_memalign(&memory, APART, bytes)) return NULL;
+    Pool *pool = memset(memory, 0, bytes);
+    pool->threads = threads;
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    // The threads inherit a mask that leaves Ctrl-C to the interpreter.
+    sigset_t blocked, before;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGINT);
+    sigaddset(&blocked, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    for (pool->started = 1; pool->started < threads; pool->started++) {
+        Worker *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, &attributes, serve, worker)) break;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    if (pool->started == threads) return pool;
+    pool_close(pool);
+    return NULL;
+}
+
+void pool_close(Pool *pool) {
+    atomic_store(&pool->closing, true);
+    wake_all(pool);
+    for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->mutex);
+    free(pool);
+}

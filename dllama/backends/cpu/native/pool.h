@@ -1,0 +1,11 @@
+// Persistent threads that share out numbered tasks. The calling thread is number 0.
+#pragma once
+
+typedef struct Pool Pool;
+typedef void Task(const void *job, int task, int thread);
+
+Pool *pool_open(int threads); // NULL if the system refuses
+void pool_close(Pool *pool);
+// Runs tasks 0 to count - 1 and returns when all are done. One thread calls at a time.
+void pool_run(Pool *pool, Task *task, const void *job, int count);
+double seconds_now(void);

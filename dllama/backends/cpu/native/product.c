@@ -1,0 +1,173 @@
+// Matrix products, cut into tasks of a few strips by one batch of input rows. The norm before a
+// product, and the bias, gate, residual add or rounding after it, happen in the same job.
+#include <string.h>
+
+#include "machine.h"
+
+// Up to this many rows, each thread prepares its own copy of the input, which saves a job.
+enum { PRIVATE_ROWS = 2 };
+
+// Input rows as one matrix takes them: floats, or Slices for its format.
+typedef struct {
+    Format format; // F32 for floats
+    size_t stride, offset;
+    bool repeated; // an earlier part has the same
+} Input;
+
+typedef struct {
+    Machine *machine;
+    Product product;
+    Input inputs[MAX_PARTS], handed;
+    uint8_t *shared; // the prepared inputs; NULL if each thread has its own
+    int height;      // matrix rows a task
+    int batch_tasks;
+    size_t sums_count, row_count; // floats at the start of a thread's scratch
+} Job;
+
+static Input input_for(const Machine *machine, const Matrix *matrix) {
+    if (machine->int8 && is_quantized(matrix->format))
+        return (Input){.format = matrix->format, .stride = matrix->columns / SLICE * sizeof(Slice)};
+    // An odd number of cache lines, so that a tile's rows do not compete for one cache set.
+    return (Input){.format = F32, .stride = round_up(matrix->columns * sizeof(float), 64) | 64};
+}
+
+// Stores `count` values from `column` on in a prepared row.
+static void put_input(const Kernels *kernels, Input input, const float *values, int column, int count,
+                      uint8_t *row) {
+    if (input.format == F32) memcpy((float *)row + column, values, count * sizeof(float));
+    else kernels->quantize(input.format, values, count / SLICE, (Slice *)row + column / SLICE);
+}
+
+static void prepare_row(const Job *job, int row, int thread, uint8_t *prepared) {
+    const Product *p = &job->product;
+    const Kernels *kernels = job->machine->kernels;
+    int width = p->parts[0].columns;
+    const float *x = p->src + (size_t)(p->row_of ? p->row_of[row] : row) * width;
+    if (p->norm.weight) {
+        float *normed = (float *)thread_scratch(job->machine, thread) + job->sums_count;
+        kernels->normalize(x, width, p->norm, normed);
+        x = normed;
+    }
+    for (const Input *input = job->inputs; input < job->inputs + p->part_count; input++)
+        if (!input->repeated)
+            put_input(kernels, *input, x, 0, width, prepared + input->offset + row * input->stride);
+}
+
+static void prepare_shared_row(const void *job, int row, int thread) {
+    prepare_row(job, row, thread, ((const Job *)job)->shared);
+}
+
+static const uint8_t *prepared_inputs(const Job *job, int thread) {
+    if (job->shared) return job->shared;
+    Machine *machine = job->machine;
+    uint8_t *own = (uint8_t *)((float *)thread_scratch(machine, thread) + job->sums_count + job->row_count);
+    if (machine->states[thread].prepared_for != machine->products) {
+        machine->states[thread].prepared_for = machine->products;
+        for (int row = 0; row < job->product.rows; row++) prepare_row(job, row, thread, own);
+    }
+    return own;
+}
+
+static void multiply_part(const Job *job, int part, int first_row, int rows, Batch batch,
+                          const uint8_t *prepared, float *sums) {
+    const Kernels *kernels = job->machine->kernels;
+    const Matrix *matrix = &job->product.parts[part];
+    const Input *input = &job->inputs[part];
+    size_t expert_offset = batch.expert ? batch.expert * dl_matrix_bytes(job->machine, matrix) : 0;
+    Strips strips = {
+        .format = matrix->format,
+        .weights = matrix->data + expert_offset + first_row * row_bytes(matrix->format, matrix->columns),
+        .rows = rows,
+        .columns = matrix->columns,
+        .tokens = batch.count,
+        .x = prepared + input->offset + batch.first * input->stride,
+        .x_stride = input->stride,
+        .sums = sums,
+    };
+    (input->format == F32 ? kernels->multiply_floats : kernels->multiply_slices)(&strips);
+}
+
+static Batch batch_at(const Product *p, int index) {
+    if (p->batches) return p->batches[index];
+    return (Batch){0, index * TASK_TOKENS, min_int(TASK_TOKENS, p->rows - index * TASK_TOKENS)};
+}
+
+static void multiply_task(const void *argument, int task, int thread) {
+    const Job *job = argument;
+    const Product *p = &job->product;
+    const Kernels *kernels = job->machine->kernels;
+    Batch batch = batch_at(p, task / job->batch_tasks);
+    int part = 0, first_row = task % job->batch_tasks * job->height, column = 0;
+    for (; first_row >= p->parts[part].rows; part++) {
+        first_row -= ceil_div(p->parts[part].rows, job->height) * job->height;
+        column += p->parts[part].rows;
+    }
+    column += first_row;
+    int rows = min_int(job->height, p->parts[part].rows - first_row);
+
+    const uint8_t *prepared = prepared_inputs(job, thread);
+    float *sums = thread_scratch(job->machine, thread), *up = sums + batch.count * TASK_ROWS;
+    multiply_part(job, part, first_row, rows, batch, prepared, sums);
+    if (p->activation) multiply_part(job, 1, first_row, rows, batch, prepared, up);
+
+    const float *bias = p->parts[part].bias;
+    uint8_t *handed = job->machine->scratch[HANDED_OVER].data;
+    for (size_t row = batch.first; row < (size_t)batch.first + batch.count; row++) {
+        if (p->activation) kernels->activate(p->activation, sums, up, rows);
+        if (bias) kernels->add_scaled(sums, bias + first_row, 1, rows);
+        if (p->next) put_input(kernels, job->handed, sums, column, rows, handed + row * job->handed.stride);
+        else if (p->accumulate) kernels->add_scaled(p->dst + row * p->dst_width + column, sums, 1, rows);
+        else memcpy(p->dst + row * p->dst_width + column, sums, rows * sizeof(float));
+        sums += TASK_ROWS;
+        up += TASK_ROWS;
+    }
+}
+
+// Places each distinct kind of input, and returns the bytes that they take together.
+static size_t lay_out_inputs(Job *job) {
+    size_t bytes = 0;
+    for (int part = 0; part < job->product.part_count; part++) {
+        Input input = input_for(job->machine, &job->product.parts[part]);
+        input.offset = bytes;
+        for (int earlier = 0; earlier < part; earlier++)
+            if (job->inputs[earlier].format == input.format) {
+                input = job->inputs[earlier];
+                input.repeated = true;
+            }
+        if (!input.repeated) bytes += round_up(job->product.rows * input.stride, 64);
+        job->inputs[part] = input;
+    }
+    return bytes;
+}
+
+Status multiply(Machine *machine, const Product *p) {
+    Job job = {.machine = machine, .product = *p};
+    int tokens = min_int(p->rows, TASK_TOKENS);
+    job.height = tokens > 16 ? TASK_ROWS : SLICE;
+    for (int part = 0; part < p->part_count; part++)
+        job.height = max_int(job.height, strip_rows(machine->kernels->lanes, p->parts[part].format));
+    for (int part = 0; part < (p->activation ? 1 : p->part_count); part++)
+        job.batch_tasks += ceil_div(p->parts[part].rows, job.height);
+    job.sums_count = 2 * tokens * TASK_ROWS;
+    job.row_count = round_up(p->parts[0].columns, MAX_LANES);
+
+    size_t input_bytes = lay_out_inputs(&job);
+    bool private = p->src && p->rows <= PRIVATE_ROWS && p->src != p->dst;
+    size_t own_bytes = (job.sums_count + job.row_count) * sizeof(float) + (private ? input_bytes : 0);
+    if (!reserve_per_thread(machine, own_bytes)) return OUT_OF_MEMORY;
+    if (p->next) {
+        job.handed = input_for(machine, p->next);
+        if (!reserve(machine, HANDED_OVER, p->rows * job.handed.stride)) return OUT_OF_MEMORY;
+    }
+    machine->products++;
+    if (!p->src) {
+        job.shared = machine->scratch[HANDED_OVER].data;
+    } else if (!private) {
+        job.shared = reserve(machine, PREPARED, input_bytes);
+        if (!job.shared) return OUT_OF_MEMORY;
+        pool_run(machine->pool, prepare_shared_row, &job, p->rows);
+    }
+    int batches = p->batches ? p->batch_count : ceil_div(p->rows, TASK_TOKENS);
+    pool_run(machine->pool, multiply_task, &job, batches * job.batch_tasks);
+    return OK;
+}

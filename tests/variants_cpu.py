@@ -1,0 +1,34 @@
+"""The CPU backend, once for each instruction set that this CPU's architecture has."""
+
+import platform
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+
+from dllama.backends.cpu.library import supported_kernels
+from dllama.backends.cpu.program import CpuProgram
+
+TUNED = {
+    "x86_64": ("avx512-vnni", "avx2"),
+    "aarch64": ("neon-dot", "neon"),
+    "arm64": ("neon-dot", "neon"),
+}
+INSTRUCTION_SETS = (*TUNED.get(platform.machine(), ()), "portable")
+
+
+@contextmanager
+def forced(name):
+    if name not in supported_kernels():
+        pytest.skip(f"this CPU cannot run {name}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DLLAMA_CPU_ISA", name)
+        yield
+
+
+def make_program(name, graph):
+    with forced(name):
+        return CpuProgram(graph, threads=3)
+
+
+VARIANTS = {f"cpu-{name}": partial(make_program, name) for name in INSTRUCTION_SETS}
