@@ -159,8 +159,8 @@ def _short_strings(window: Bytes, most: int) -> tuple[list[str], int]:
 
     It stops before one that is empty, holds a NUL, or is longer than 255 bytes.
     """
-    zeros = np.flatnonzero(window == 0)
-    zeros = zeros[: min(len(zeros) // 7, most) * 7].reshape(-1, 7)  # each length's upper bytes
+    found = np.flatnonzero(window == 0)
+    zeros = found[: min(len(found) // 7, most) * 7].reshape(-1, 7)  # each length's upper bytes
     starts = zeros[:, 0] - 1
     ends = starts + 8 + window[starts]
     regular = (starts == np.append(0, ends[:-1])) & (zeros[:, 6] == starts + 7)
