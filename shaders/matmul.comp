@@ -161,12 +161,14 @@ void main() {
 
     const uint sums_at =
         (column_part * BATCH_PARTS + batch_part) * M * SUM_PITCH + height_part * RIGHTS * N / 4;
-    [[unroll]] for (uint l = 0; l < LEFTS; l++) {
-        [[unroll]] for (uint r = 0; r < RIGHTS; r++) {
-            coopMatStore(sums[l * RIGHTS + r], pool, sums_at + r * N / 4, SUM_PITCH, BY_ROWS);
+    [[dont_unroll]] for (uint left = 0; left < LEFTS; left++) {
+        // Indexing the sums by a variable would move them out of the registers.
+        [[unroll]] for (uint i = 0; i < LEFTS * RIGHTS; i++) {
+            if (i / RIGHTS != left) continue;
+            coopMatStore(sums[i], pool, sums_at + i % RIGHTS * N / 4, SUM_PITCH, BY_ROWS);
         }
         barrier();
-        store_sums(batch, l);
+        store_sums(batch, left);
         barrier();
     }
 }

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from dllama.errors import UsageError
 from dllama.graph.blocks import FORMATS, Bytes
 from dllama.graph.config import ModelConfig
 from dllama.graph.names import Shape
@@ -41,6 +42,12 @@ class Checkpoint:
     choosable: int  # the tokenizer's size, or config.vocab without one
     load_vocabulary: Callable[[], Vocabulary] | None = None  # the tokenizer, for writing it out
     files: tuple[Path, ...] = ()  # that hold the weights
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self.load_tokenizer is None:
+            raise UsageError(f"{self.name} has no vocabulary; give its .t file with --tokenizer")
+        return self.load_tokenizer()
 
     @cached_property
     def fingerprint(self) -> str:

@@ -99,9 +99,9 @@ class CompiledGraph:
         names = [name for op in ops for name in _matrix_names(op)]
         self.weights = WeightStore(machine, graph.weights, names)
         self.page_stores = PageStore(), PageStore()  # of full layers, of windowed layers
-        widths = graph.buffers | {
-            _LOGITS: len(graph.weights[op.weight].rows) for op in ops if isinstance(op, Head)
-        }
+        widths = dict(graph.buffers)
+        if ops and isinstance(head := ops[-1], Head):
+            widths[_LOGITS] = len(graph.weights[head.weight].rows)
         self._buffers = {name: reserve_floats(MAX_STEP_ROWS, n) for name, n in widths.items()}
         self._ropes: dict[Rope, tuple[library.Rope, Floats]] = {}
         self.segments = [self._segment(segment) for segment in graph.segments]

@@ -1,0 +1,89 @@
+"""Picks the command, and turns errors into one line and an exit status."""
+
+import argparse
+import gc
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from dllama.errors import DllamaError, UsageError
+
+COMMANDS = (
+    "inference",
+    "chat",
+    "worker",
+    "perplexity",
+    "bench",
+    "tune",
+    "plan",
+    "devices",
+    "convert",
+    "tokenize",
+    "keygen",
+)
+_ALIASES = {"generate": "inference"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def _overview() -> str:
+    lines = ["usage: dllama COMMAND [flags]", ""]
+    for name in COMMANDS:
+        lines.append(f"  {name:<12}{importlib.import_module(f'dllama.cli.{name}').HELP}")
+    return "\n".join([*lines, "", "`dllama COMMAND --help` lists a command's flags."])
+
+
+def run(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0] in ("-h", "--help", "--usage", "help"):
+        print(_overview())
+        return
+    if arguments[0] == "--version":
+        from importlib.metadata import version
+
+        print(f"dllama {version('dllama')}")
+        return
+    name, flags = _ALIASES.get(arguments[0], arguments[0]), list(arguments[1:])
+    if name not in COMMANDS:
+        raise UsageError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
+    command = importlib.import_module(f"dllama.cli.{name}")
+    parser = _Parser(f"dllama {name}", description=command.HELP, allow_abbrev=False)
+    command.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--config", metavar="FILE", help="read flags from a TOML file")
+    parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
+
+    finder = _Parser(parser.prog, add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    if config := finder.parse_known_args(flags)[0].config:
+        from dllama.cli.config import config_flags
+
+        flags = config_flags(config, parser) + flags  # so the command line wins
+    command.run(parser.parse_args(flags))
+
+
+def main() -> NoReturn:
+    # NumPy's BLAS would start a spinning thread per core, and no tuned path uses it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # imports and headers make many objects, and no garbage
+    logger = logging.getLogger("dllama")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `dllama ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (DllamaError, OSError, MemoryError) as error:
+        print(f"dllama: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        sys.exit(130)
+    sys.exit(0)

@@ -1,0 +1,79 @@
+"""What the commands print about a run."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from dllama.graph.shard import Shard
+from dllama.plan.options import format_size
+
+if TYPE_CHECKING:  # `dllama tokenize` loads no backend
+    from dllama.node.runner import Runner, Usage
+
+
+def note(line: str = "") -> None:
+    print(line, file=sys.stderr)
+
+
+def print_json(result: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(result) + b"\n")
+
+
+def aligned(rows: Iterable[Sequence[str]], indent: str = "") -> str:
+    table = list(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def describe(shard: Shard) -> str:
+    return (
+        f"layers {shard.layers.start}-{shard.layers.stop - 1}, {len(shard.heads)} heads, "
+        f"{len(shard.channels)} channels, {len(shard.vocab)} vocabulary rows"
+    )
+
+
+def shards(runner: "Runner") -> list[dict[str, Any]]:
+    return [
+        {"node": node, "device": holding.device, "weight_bytes": holding.weight_bytes}
+        for node, holdings in runner.holdings.items()
+        for holding in holdings
+    ]
+
+
+def print_summary(name: str, runner: "Runner") -> None:
+    spec = runner.spec
+    formats = list(spec.formats.values())
+    commonest = max(set(formats) - {"f32"} or {"f32"}, key=formats.count)
+    note(
+        f"{name}: {spec.config.family}, {commonest} weights, {spec.activations} buffers, "
+        f"context {spec.context} in {spec.kv_type}"
+    )
+    rows = [
+        (node, holding.device, format_size(holding.weight_bytes), describe(holding.shard))
+        for node, holdings in runner.holdings.items()
+        for holding in holdings
+    ]
+    note(aligned(rows, "  "))
+
+
+def print_usage(usage: dict[str, "Usage"], stages: int) -> None:
+    rows = [
+        [node, f"computing {used.compute_seconds:.2f} s", f"waiting {used.wait_seconds:.2f} s"]
+        + [f"sent {format_size(used.bytes_sent)}", f"received {format_size(used.bytes_received)}"]
+        * (len(usage) > 1)
+        for node, used in usage.items()
+    ]
+    note(aligned(rows, "  "))
+    if len(usage) > 1:
+        note(f"  bottleneck: {bottleneck(usage, stages)}")
+
+
+def bottleneck(usage: dict[str, "Usage"], stages: int) -> str:
+    """The busiest node, unless most of the time passed with no node computing."""
+    busiest = max(usage, key=lambda node: usage[node].compute_seconds)
+    elapsed = max(used.compute_seconds + used.wait_seconds for used in usage.values())
+    times = [used.compute_seconds for used in usage.values()]
+    computing = sum(times) if stages > 1 else max(times)
+    return busiest if computing > elapsed / 2 else "the network"

@@ -1,0 +1,65 @@
+import argparse
+import signal
+import socket
+import sys
+from contextlib import ExitStack, closing
+
+from dllama.cli import flags, report
+from dllama.cluster.keys import ClusterKey
+from dllama.cluster.options import DEFAULT_PORT, is_loopback, join_address
+from dllama.cluster.sockets import Listener
+from dllama.cluster.worker import serve
+from dllama.errors import UsageError
+from dllama.node.devices import Devices
+from dllama.plan.options import parse_size
+
+HELP = "lend this machine to a root"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on; any other needs a key")
+    add("--port", type=flags.count, default=DEFAULT_PORT, help="0 picks a free one (default: 9990)")
+    add("--insecure", action="store_true", help="listen beyond this machine without a key")
+    add("--announce", action="store_true", help="let `--workers auto` find this worker")
+    add("--cache-size", default="32G", metavar="SIZE", help="for weights on disk (default: 32G)")
+    # distributed-llama's workers take these, and do not use them either.
+    for ignored in ("--buffer-float-type", "--weights-float-type", "--max-seq-len"):
+        add(ignored, dest="ignored", help=argparse.SUPPRESS)
+    flags.add_node_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options, key = flags.run_options(args), ClusterKey.find(args.key_file)
+    host, cache_limit = _resolve(args.host), parse_size(args.cache_size, "--cache-size")
+    if args.port > 65535:
+        raise UsageError(f"--port {args.port} is above 65535")
+    if not (is_loopback(host) or key or args.insecure):
+        raise UsageError(
+            f"--host {args.host} would let anyone use this worker; make a key with `dllama keygen` "
+            "and give it as --key-file, or pass --insecure"
+        )
+    Devices.find(options.devices)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with ExitStack() as stack:
+        listener = stack.enter_context(closing(Listener(host, args.port, key, options.timeout)))
+        if args.announce:
+            from dllama.cluster.discovery import announcing
+
+            stack.enter_context(announcing(host, listener.port))
+        address = join_address(host, listener.port)
+        report.note(f"Listening on {address}{', encrypted' if key else ''}.")
+        if is_loopback(host):
+            report.note("For a root on another machine, add --host 0.0.0.0 and --key-file.")
+        if args.json:
+            report.print_json({"address": address})
+            sys.stdout.flush()
+        serve(listener, options.devices, cache_limit)
+
+
+def _resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host.strip().strip("[]"), None)
+    except (OSError, UnicodeError):
+        raise UsageError(f"--host {host} is not an address or a known name") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])

@@ -1,0 +1,91 @@
+"""Steps, candidates and activations, to and from their form on the wire."""
+
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dllama.cluster.messages import ProtocolError, Result, Run
+from dllama.graph.blocks import Floats
+from dllama.graph.ops import FloatType
+from dllama.graph.step import Candidates, Step
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+_BLOCK = 32
+# Values are stored relative to their block's largest, whose scale is f32: nothing overflows.
+_CODES = {"f16": (np.float16, 32768.0), "q80": (np.int8, 127.0)}
+
+
+def as_array(
+    data: bytes, kind: type[Scalar], rows: int, columns: int | None = None
+) -> NDArray[Scalar]:
+    """Without `columns`, any whole number of them will do."""
+    row_bytes = rows * np.dtype(kind).itemsize
+    if columns is None:
+        columns = len(data) // row_bytes
+    if len(data) != row_bytes * columns:
+        raise ProtocolError(f"an array has {len(data)} bytes, not {row_bytes * columns}")
+    return np.frombuffer(data, kind).reshape(rows, columns)
+
+
+def pack_values(x: Floats, kind: FloatType) -> bytes:
+    if kind == "f32" or x.size % _BLOCK:
+        return x.tobytes()
+    code, largest = _CODES[kind]
+    blocks = x.reshape(-1, _BLOCK)
+    scales = np.maximum(np.abs(blocks).max(1, keepdims=True), 1e-30) / np.float32(largest)
+    with np.errstate(invalid="ignore"):  # a NaN travels in its block's scale
+        scaled = blocks / scales
+        codes = (np.rint(scaled, out=scaled) if kind == "q80" else scaled).astype(code)
+    return b"".join((scales.data, codes.data))
+
+
+def unpack_values(data: bytes, kind: FloatType, rows: int, width: int) -> Floats:
+    if kind == "f32" or rows * width % _BLOCK:
+        return as_array(data, np.float32, rows, width)
+    blocks = rows * width // _BLOCK
+    scales = as_array(data[: 4 * blocks], np.float32, blocks, 1)
+    values = as_array(data[4 * blocks :], _CODES[kind][0], blocks, _BLOCK).astype(np.float32)
+    values *= scales
+    return values.reshape(rows, width)
+
+
+def run_message(step: Step, x: Floats) -> Run:
+    """The residual is never rounded: its few huge values would wipe out their neighbours."""
+    return Run(
+        step.positions.tolist(),
+        step.sequences.tolist(),
+        step.pages.tolist(),
+        step.window_pages.tolist(),
+        step.wanted.tolist(),
+        step.temperatures.tolist(),
+        step.candidates,
+        x.tobytes(),
+    )
+
+
+def read_run(run: Run, dim: int) -> tuple[Step, Floats]:
+    """For a message that passed `checks.check_run`."""
+    step = Step(
+        np.array(run.positions, np.int32),
+        np.array(run.sequences, np.int32),
+        np.array(run.pages, np.int32),
+        np.array(run.window_pages, np.int32),
+        np.array(run.wanted, np.int32),
+        np.array(run.temperatures, np.float32),
+        run.candidates,
+    )
+    return step, as_array(run.residual, np.float32, len(run.positions), dim).copy()
+
+
+def result_message(found: Candidates | None) -> Result:
+    return Result(*(array.tobytes() for array in found or ()))
+
+
+def read_result(result: Result, rows: int, vocab: int) -> Candidates:
+    ids = as_array(result.ids, np.int32, rows)
+    logits = as_array(result.logits, np.float32, rows, ids.shape[1])
+    if not ids.size or (((ids < 0) | (ids >= vocab)) & (logits > -np.inf)).any():
+        raise ProtocolError("candidates are missing or outside the vocabulary")
+    floor, log_sum = (as_array(d, np.float32, 1, rows)[0] for d in (result.floor, result.log_sum))
+    return Candidates(ids, logits, floor, log_sum)

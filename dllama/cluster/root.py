@@ -1,0 +1,163 @@
+"""The root of a loaded cluster: holds its own shard, sends out steps and gathers the answers."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import numpy as np
+from msgspec.structs import replace
+
+from dllama.cluster import arrays, checks
+from dllama.cluster import messages as m
+from dllama.cluster.exchange import Exchange
+from dllama.cluster.messages import ROOT_RANK
+from dllama.cluster.root_mesh import RootMesh
+from dllama.errors import WorkerLost
+from dllama.formats.checkpoint import Checkpoint
+from dllama.graph.blocks import Floats
+from dllama.graph.shard import Shard
+from dllama.graph.step import Candidates, Step
+from dllama.models.decoder import ModelSpec
+from dllama.node import automatic, machine
+from dllama.node.candidates import join_candidates
+from dllama.node.devices import Devices
+from dllama.node.loading import load_node, read_pieces
+from dllama.node.node import Holding, Node
+from dllama.node.runner import ROOT, Usage
+from dllama.plan.footprint import footprint
+from dllama.progress import progress
+
+
+class Root:
+    def __init__(self, mesh: RootMesh, spec: ModelSpec, shards: Mapping[int, Shard]) -> None:
+        """`shards` are by rank, ascending, and none is empty. The mesh is now this object's."""
+        self.spec, self._mesh, self._shards = spec, mesh, shards
+        groups: dict[int, list[int]] = {}
+        for rank, shard in shards.items():
+            groups.setdefault(shard.layers.start, []).append(rank)
+        self._groups = list(groups.values())
+        self._workers = [rank for rank in shards if rank != ROOT_RANK]
+        self._first = [rank for rank in self._groups[0] if rank != ROOT_RANK]
+        self._last = [rank for rank in self._groups[-1] if rank != ROOT_RANK]
+        self._exchange = Exchange(mesh, self._groups[0], ROOT_RANK, spec.activations)
+        self._in_flight: deque[tuple[Step, Candidates | None]] = deque()
+        self._wanted = 0
+        self._stepping_seconds = 0.0
+        self.stages = len(groups)
+        self.node: Node | None = None
+        self.holdings: dict[str, list[Holding]] = {}
+        self.weight_bytes_sent = 0
+
+    def load(self, checkpoint: Checkpoint, devices: Devices) -> None:
+        """The workers fetch their pieces while the root loads its own."""
+        mesh, spec = self._mesh, self.spec
+        self._assign(checkpoint.fingerprint)
+        total = sum(footprint(spec, shard).weights for shard in self._shards.values())
+        with progress("Loading", total) as advance:
+            mesh.on_upload = self._uploader(checkpoint, advance)
+            if own := self._shards.get(ROOT_RANK):
+
+                def advance_and_serve(amount: int) -> None:
+                    advance(amount)
+                    for _ in range(8):
+                        mesh.pump(0)
+
+                self.node = automatic.settle(devices, spec, own).open_node(spec, own)
+                load_node(self.node, checkpoint, advance_and_serve)
+                self.holdings[ROOT] = self.node.holdings
+            for rank in self._workers:
+                self.holdings[self._name(rank)] = mesh.receive(rank, m.Loaded).holdings
+        mesh.on_upload = None
+        mesh.bytes_sent = mesh.bytes_received = 0
+
+    def submit(self, step: Step, x: Floats) -> None:
+        started = time.perf_counter()
+        if len(self._in_flight) > self.stages:
+            self._finish_oldest()
+        if self._first:
+            self._mesh.send(self._first, arrays.run_message(step, x))
+        result = None
+        if self.node:
+            result = self.node.run(step, x, self._exchange if self._first else None)
+            if self.stages > 1 and isinstance(result, np.ndarray):
+                self._mesh.send(self._groups[1], arrays.run_message(step, result))
+        self._in_flight.append((step, result if isinstance(result, Candidates) else None))
+        self._stepping_seconds += time.perf_counter() - started
+
+    def collect(self) -> Candidates | None:
+        started, found = time.perf_counter(), None
+        while self._in_flight:
+            found = self._finish_oldest()
+        self._stepping_seconds += time.perf_counter() - started
+        return found
+
+    def logits(self) -> Floats:
+        holders = {rank: len(shard.vocab) for rank, shard in self._shards.items() if shard.vocab}
+        self._mesh.send(holders.keys() - {ROOT_RANK}, m.GetLogits())
+        parts = [self.node.logits()] if self.node and holders.pop(ROOT_RANK, 0) else []
+        for rank, width in holders.items():
+            data = self._mesh.receive(rank, m.Data).data
+            parts.append(arrays.as_array(data, np.float32, self._wanted, width))
+        return np.hstack(parts)
+
+    def usage(self) -> dict[str, Usage]:
+        mesh = self._mesh
+        computing = self.node.busy_seconds - self._exchange.seconds if self.node else 0.0
+        traffic = mesh.bytes_sent, mesh.bytes_received
+        nodes = {ROOT: Usage(computing, 0.0, *traffic, machine.resident_memory())}
+        with suppress(WorkerLost):  # statistics are not worth a recovery
+            self.collect()
+            mesh.send(self._workers, m.GetUsage())
+            for rank in self._workers:
+                nodes[self._name(rank)] = mesh.receive(rank, m.Used).usage
+        return {
+            name: replace(used, wait_seconds=max(self._stepping_seconds - used.compute_seconds, 0))
+            for name, used in nodes.items()
+        }
+
+    def close(self) -> None:
+        self._mesh.close()
+        if self.node:
+            self.node.close()
+
+    def _name(self, rank: int) -> str:
+        return self._mesh.addresses[rank - 1]
+
+    def _assign(self, fingerprint: str) -> None:
+        leaders = [ROOT_RANK, *(group[0] for group in self._groups), ROOT_RANK]
+        for stage, group in enumerate(self._groups):
+            source, target = leaders[stage], leaders[stage + 2]
+            for rank in set(group) - {ROOT_RANK}:
+                shard = self._shards[rank]
+                self._mesh.send(
+                    rank, m.Assign(self.spec, shard, fingerprint, group, source, target)
+                )
+
+    def _uploader(
+        self, checkpoint: Checkpoint, advance: Callable[[int], None]
+    ) -> Callable[[int, m.Fetch | m.Loading], None]:
+        loaded = dict.fromkeys(self._workers, 0)
+
+        def serve(rank: int, message: m.Fetch | m.Loading) -> None:
+            if isinstance(message, m.Loading):
+                advance(message.done - loaded[rank])
+                loaded[rank] = message.done
+                return
+            tensor = checkpoint.tensors.get(message.piece.name)
+            checks.check_piece(self.spec, tensor.shape if tensor else None, message.piece)
+            for rows in read_pieces(checkpoint, [message.piece]):
+                self._mesh.send(rank, m.Data(rows.tobytes()))
+                self.weight_bytes_sent += rows.size
+
+        return serve
+
+    def _finish_oldest(self) -> Candidates | None:
+        step, own = self._in_flight.popleft()
+        self._wanted = len(step.wanted)
+        parts = [(0, own)] if own else []
+        for rank in self._last:
+            result, vocab = self._mesh.receive(rank, m.Result), self._shards[rank].vocab
+            if vocab and self._wanted and step.candidates:
+                parts.append((vocab.start, arrays.read_result(result, self._wanted, len(vocab))))
+        return join_candidates(parts) if parts else None

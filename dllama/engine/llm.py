@@ -1,0 +1,122 @@
+"""The Python API."""
+
+import os
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from dllama.engine.engine import Engine
+from dllama.engine.options import Options, checked
+from dllama.engine.requests import Continuation, FinishReason
+from dllama.engine.sampling import Sampling
+from dllama.engine.setup import open_model
+from dllama.graph.blocks import Floats
+from dllama.text.stream import TextStream
+from dllama.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from dllama.text.chat import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One generated token. Its text is empty while a character or a stop string is unfinished."""
+
+    text: str
+    id: int
+    finish_reason: FinishReason | None = None  # set on the last piece
+
+
+Pieces = Generator[Piece, None, None]
+
+
+def stream_text(
+    engine: Engine, request: Continuation, stop: Sequence[str] = (), at_start: bool = False
+) -> Pieces:
+    stream = TextStream(engine.tokenizer, stop, at_start)
+    with closing(engine.tokens(request)) as tokens:
+        for count, token in enumerate(tokens, 1):
+            reason = request.finish_reason if count == request.generated else None
+            text = "" if reason == "stop" else stream.push(token)
+            if reason:
+                text += stream.flush()
+            yield Piece(text, token, "stop" if stream.stopped else reason)
+            if stream.stopped:
+                return
+
+
+class LLM:
+    """A loaded model, as `load` returns it. Close it, or use it in a `with` block."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._engine.tokenizer
+
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        **sampling: Any,
+    ) -> Pieces:
+        """Continues text or token ids. The sampling keywords are the flags of the same names."""
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        request = self._engine.continuation(
+            ids, checked(sampling, Sampling), max_tokens, ignore_eos
+        )
+        return stream_text(self._engine, request, _as_list(stop))
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        **sampling: Any,
+    ) -> Pieces:
+        """The assistant's reply to messages that each have a "role" and a "content"."""
+        ids = self._template.encode(messages)
+        request = self._engine.continuation(
+            ids, checked(sampling, Sampling), max_tokens, ignore_eos
+        )
+        stops = [*_as_list(stop), *self.tokenizer.stop_strings]
+        return stream_text(self._engine, request, stops, at_start=True)
+
+    def logits(self, ids: Sequence[int]) -> Floats:
+        """float32 [positions, vocab], from a fresh context."""
+        return np.concatenate(list(self._engine.score(ids)))
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from dllama.text.chat import ChatTemplate
+
+        return ChatTemplate(self.tokenizer, self._engine.options.chat_template)
+
+
+def _as_list(stop: str | Sequence[str]) -> list[str]:
+    return [stop] if isinstance(stop, str) else list(stop)
+
+
+def load(model: str | os.PathLike[str], **options: Any) -> LLM:
+    """Loads a file, a folder or a hub name. The keywords are the flags: `kv_type="q80"`."""
+    settings = checked(options, Options)
+    return LLM(Engine(open_model(os.fspath(model), settings), settings))

@@ -1,0 +1,66 @@
+"""The settings of a run: the command line's flags and the keywords of `load`."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from dllama.errors import UsageError
+from dllama.graph.ops import FloatType
+from dllama.plan.options import DeviceOptions
+
+T = TypeVar("T")
+
+
+class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    tokenizer: str | None = None
+    weights_float_type: Literal["f32", "f16", "q80", "q40"] | None = None
+    buffer_float_type: FloatType | None = None
+    kv_type: FloatType = "f16"
+    max_seq_len: Annotated[int, Meta(ge=0)] | None = None  # 0 is distributed-llama's "unset"
+    chat_template: str | None = None
+
+    nthreads: int | None = None
+    accelerator: str | float | None = None
+    gpu_layers: int | None = None
+    gpu_index: int | tuple[int, ...] = ()
+    gpu_driver: Literal["vulkan"] = "vulkan"
+    cpu_moe: bool = False
+    max_memory: str | int | None = None
+
+    workers: str | tuple[str, ...] = ()
+    split: Literal["auto", "tensor", "pipeline"] = "auto"
+    shares: str | tuple[float, ...] | None = None
+    key_file: str | None = None
+    timeout: Annotated[float, Meta(ge=1, le=3600)] = 10.0
+
+    @property
+    def devices(self) -> DeviceOptions:
+        return DeviceOptions.parse(
+            self.nthreads,
+            self.accelerator,
+            self.gpu_layers,
+            self.gpu_index,
+            self.cpu_moe,
+            self.max_memory,
+        )
+
+
+def checked(values: Mapping[str, Any], kind: type[T]) -> T:
+    """Keyword arguments as a validated struct. None stands for the default."""
+    given = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in values.items()
+        if value is not None
+    }
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        problem, _, name = str(error).partition(" - at `$.")
+        name = name.rstrip("`")
+        if name in given:
+            flag = name.replace("_", "-")
+            raise UsageError(f"--{flag} cannot be {given[name]!r}: {problem}") from None
+        raise UsageError(str(error).replace("Object contains unknown field", "no option")) from None

@@ -1,0 +1,104 @@
+"""Gets from a checkpoint and options to a loaded runner, on this machine or a cluster."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from dllama.engine.options import Options
+from dllama.formats.checkpoint import Checkpoint
+from dllama.formats.open import open_checkpoint
+from dllama.graph.blocks import FORMATS
+from dllama.models.decoder import ModelSpec
+from dllama.node import automatic
+from dllama.node.devices import Devices
+from dllama.node.loading import load_node
+from dllama.node.runner import LocalRunner, Runner
+from dllama.plan.choose import Plan, fit_context
+from dllama.plan.cut import whole_model
+from dllama.plan.options import parse_shares
+from dllama.progress import progress
+
+if TYPE_CHECKING:  # a lone machine does not pay for importing ZeroMQ
+    from dllama.cluster.options import ClusterOptions
+
+_DEFAULT_CONTEXT = 32768
+
+
+def open_model(model: str, options: Options) -> Checkpoint:
+    """Names a mistake in the options first: opening may mean a long download."""
+    if options.devices.demands_gpu:
+        Devices.find(options.devices)
+    if options.workers:
+        cluster_options(options)
+    return open_checkpoint(model, options.tokenizer, options.weights_float_type)
+
+
+def model_spec(checkpoint: Checkpoint, options: Options) -> ModelSpec:
+    """Its context is the longest that is wanted: planning may shorten it to fit memory."""
+    config = checkpoint.config
+    formats = {name: tensor.format for name, tensor in checkpoint.tensors.items()}
+    quantized = any(FORMATS[kind].quantized for kind in formats.values())
+    # LongRoPE's long factors change every position, so they apply only where they are asked for.
+    usual = config.rope.original_context if config.rope.long_divisors else _DEFAULT_CONTEXT
+    return ModelSpec(
+        config,
+        formats,
+        min(options.max_seq_len or usual, config.context),
+        checkpoint.choosable,
+        options.buffer_float_type or ("q80" if quantized else "f32"),
+        options.kv_type,
+    )
+
+
+class RunnerSource(Protocol):
+    def start(self) -> Runner:
+        """Each call after the first replaces a runner whose workers have changed."""
+
+    def has_returned_worker(self) -> bool: ...
+
+
+def runner_source(checkpoint: Checkpoint, options: Options) -> RunnerSource:
+    spec, devices = model_spec(checkpoint, options), Devices.find(options.devices)
+    if options.workers:
+        from dllama.cluster.formation import Formation
+
+        return Formation(checkpoint, spec, devices, cluster_options(options))
+    if options.shares is not None:
+        parse_shares(options.shares, nodes=1)
+    return _ThisMachine(checkpoint, spec, devices, bool(options.max_seq_len))
+
+
+def cluster_options(options: Options) -> "ClusterOptions":
+    from dllama.cluster.options import ClusterOptions
+
+    return ClusterOptions.parse(
+        options.workers,
+        None if options.split == "auto" else options.split,
+        options.shares,
+        options.key_file,
+        options.timeout,
+        fixed_context=bool(options.max_seq_len),
+    )
+
+
+@dataclass(frozen=True)
+class _ThisMachine:
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    devices: Devices
+    fixed_context: bool
+
+    def start(self) -> Runner:
+        room, alone = automatic.capacity(self.devices, self.spec), Plan("tensor", (1.0,))
+        spec = fit_context(self.spec, alone, [room], ["this machine"], self.fixed_context)
+        shard = whole_model(spec)
+        node = automatic.settle(self.devices, spec, shard).open_node(spec, shard)
+        try:
+            with progress("Loading", node.weight_bytes) as advance:
+                load_node(node, self.checkpoint, advance)
+        except BaseException:
+            node.close()
+            raise
+        return LocalRunner(spec, node)
+
+    def has_returned_worker(self) -> bool:
+        return False

@@ -1,0 +1,20 @@
+"""Joins the answers of shards that each hold a part of the vocabulary."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dllama.graph.step import Candidates
+
+
+def join_candidates(parts: Sequence[tuple[int, Candidates]]) -> Candidates:
+    """Each part comes with the id of its first row."""
+    if len(parts) == 1 and parts[0][0] == 0:
+        return parts[0][1]
+    with np.errstate(invalid="ignore"):  # a NaN travels on, for the engine to report
+        return Candidates(
+            np.hstack([found.ids + np.int32(first) for first, found in parts]),
+            np.hstack([found.logits for _, found in parts]),
+            np.maximum.reduce([found.floor for _, found in parts]),
+            np.logaddexp.reduce([found.log_sum for _, found in parts]),
+        )

@@ -1,0 +1,179 @@
+"""Runs one machine's shards together, and does the host's part where they meet."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from dllama.backends.cpu import host
+from dllama.backends.program import PIECE_ROWS, Program
+from dllama.backends.reference import addend
+from dllama.graph.blocks import Bytes, Floats
+from dllama.graph.ops import Graph, Weight
+from dllama.graph.shard import Shard, Span
+from dllama.graph.step import Candidates, Routing, Step
+from dllama.models.decoder import HostRouter, Meeting, ModelSpec, ShardWork, build_shard
+from dllama.node.candidates import join_candidates
+from dllama.plan.cut import is_empty
+
+Exchange = Callable[[Floats], Floats]  # this node's partial sum -> the sum over all nodes
+Placement = tuple[Callable[[Graph], Program], Shard]
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """A rectangle of a checkpoint's tensor."""
+
+    name: str
+    expert: int
+    rows: Span
+    columns: Span
+
+
+class Holding(Struct, frozen=True):
+    """What one device really holds."""
+
+    device: str
+    shard: Shard
+    weight_bytes: int
+
+
+class _Part(NamedTuple):
+    program: Program
+    shard: Shard
+    work: ShardWork
+
+
+@dataclass
+class _Phase:
+    """Segments that run at the same time."""
+
+    segments: list[tuple[_Part, int]] = field(default_factory=list)
+    meeting: Meeting | None = None
+    ends_in_head: bool = False
+
+
+class Node:
+    def __init__(self, spec: ModelSpec, placements: Sequence[Placement]) -> None:
+        """GPUs come first in `placements`: the CPU then works while they do."""
+        self._parts: list[_Part] = []
+        try:
+            for compile_graph, shard in placements:
+                if not is_empty(shard):
+                    work = build_shard(spec, shard)
+                    self._parts.append(_Part(compile_graph(work.graph), shard, work))
+        except BaseException:
+            self.close()
+            raise
+        self._host_weights = {n: w for p in self._parts for n, w in p.work.host_weights.items()}
+        self._host_values = {
+            name: np.zeros((len(weight.rows), len(weight.columns)), np.float32)
+            for name, weight in self._host_weights.items()
+        }
+        self._phases = self._group_phases()
+        heads = [part for part in self._parts if part.shard.vocab]
+        self._heads = sorted(heads, key=lambda part: part.shard.vocab.start)
+        self.busy_seconds = 0.0  # in `run`, exchanges included
+
+    @property
+    def holdings(self) -> list[Holding]:
+        return [Holding(p.program.device, p.shard, p.program.weight_bytes) for p in self._parts]
+
+    @property
+    def weight_bytes(self) -> int:
+        """What `load` will ask for."""
+        return sum(weight.nbytes for _, weight in self._weights())
+
+    def load(self, fetch: Callable[[Iterable[Piece]], Iterator[Bytes]], piece_bytes: int) -> None:
+        """`fetch` yields each piece's rows in turn, and may read ahead."""
+        jobs = [
+            (program, weight.rows.start, piece)
+            for program, weight in self._weights()
+            for piece in _pieces(weight, piece_bytes)
+        ]
+        for (program, base, piece), raw in zip(jobs, fetch(job[2] for job in jobs), strict=True):
+            if program:
+                program.load(piece.name, piece.expert, piece.rows.start - base, raw)
+            else:
+                rows = slice(piece.rows.start - base, piece.rows.stop - base)
+                self._host_values[piece.name][rows] = np.ascontiguousarray(raw).view(np.float32)
+
+    def run(
+        self, step: Step, x: Floats, exchange: Exchange | None = None
+    ) -> Floats | Candidates | None:
+        """Returns the residual or, from the last layer's holders, candidates. May overwrite x."""
+        started = time.perf_counter()
+        for part in self._parts:
+            part.program.begin(step)
+        try:
+            for phase in self._phases:
+                router = phase.meeting and phase.meeting.routing
+                routing = self._route(router, x) if router and phase.segments else None
+                for part, segment in phase.segments:
+                    part.program.submit(segment, x, routing)
+                if phase.ends_in_head:
+                    return self._candidates()
+                outputs = [part.program.collect() for part, _ in phase.segments]
+                if phase.meeting:
+                    partial = sum(outputs[1:], outputs[0]) if outputs else np.zeros_like(x)
+                    total = exchange(partial) if exchange else partial
+                    x += addend(phase.meeting.add, total, self._host_values)
+                else:
+                    x = outputs[0]
+            return x
+        finally:
+            self.busy_seconds += time.perf_counter() - started
+
+    def logits(self) -> Floats:
+        """This node's columns of the last step's logits."""
+        return np.hstack([part.program.logits() for part in self._heads])
+
+    def profile(self, enabled: bool) -> dict[str, dict[str, float]]:
+        """Seconds by device and kind of work: see Program.profile."""
+        return {part.program.device: part.program.profile(enabled) for part in self._parts}
+
+    def close(self) -> None:
+        while self._parts:
+            self._parts.pop().program.close()
+
+    def _weights(self) -> Iterator[tuple[Program | None, Weight]]:
+        for part in self._parts:
+            yield from ((part.program, weight) for weight in part.work.graph.weights.values())
+        yield from ((None, weight) for weight in self._host_weights.values())
+
+    def _group_phases(self) -> list[_Phase]:
+        phases: dict[int, _Phase] = {}
+        for part in self._parts:
+            for sublayer, meeting in part.work.meetings.items():
+                phases.setdefault(sublayer, _Phase()).meeting = meeting
+            for index, sublayer in enumerate(part.work.sublayers):
+                phase = phases.setdefault(sublayer, _Phase())
+                phase.segments.append((part, index))
+                phase.ends_in_head = part.work.graph.segments[index].output is None
+        return [phases[sublayer] for sublayer in sorted(phases)]
+
+    def _route(self, routing: HostRouter, x: Floats) -> Routing:
+        norm, router, values = routing.norm, routing.router, self._host_values
+        return host.route(
+            x,
+            values[norm.weight][0],
+            norm.eps,
+            values[router.weight],
+            routing.active,
+            router.normalize,
+        )
+
+    def _candidates(self) -> Candidates | None:
+        answers = [(p.shard.vocab.start, p.program.collect_candidates()) for p in self._heads]
+        found = [(first, answer) for first, answer in answers if answer is not None]
+        return join_candidates(found) if found else None
+
+
+def _pieces(weight: Weight, piece_bytes: int) -> Iterator[Piece]:
+    rows = max(piece_bytes // weight.row_bytes // PIECE_ROWS, 1) * PIECE_ROWS
+    for expert in range(weight.experts):
+        for start in range(weight.rows.start, weight.rows.stop, rows):
+            span = Span(start, min(start + rows, weight.rows.stop))
+            yield Piece(weight.name, expert, span, weight.columns)

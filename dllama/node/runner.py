@@ -1,0 +1,71 @@
+"""What the engine steps: this machine alone, or (in `cluster`) a root with its workers."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from dllama.graph.blocks import Floats
+from dllama.graph.step import Candidates, Step
+from dllama.models.decoder import ModelSpec
+from dllama.node.machine import resident_memory
+from dllama.node.node import Holding, Node
+
+ROOT = "root"
+
+
+class Usage(Struct, frozen=True):
+    """A node's totals since it was loaded."""
+
+    compute_seconds: float
+    wait_seconds: float = 0.0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    resident_bytes: int = 0
+
+
+class Runner(Protocol):
+    spec: ModelSpec
+    stages: int  # this many steps can be worked on at once
+    holdings: dict[str, list[Holding]]  # by node
+    weight_bytes_sent: int
+    node: Node | None  # the root's own
+
+    def submit(self, step: Step, x: Floats) -> None:
+        """Starts a step on the embeddings x, which it may overwrite."""
+
+    def collect(self) -> Candidates | None:
+        """Waits for every submitted step, and returns the last one's candidates."""
+
+    def logits(self) -> Floats:
+        """The whole logits of the last collected step."""
+
+    def usage(self) -> dict[str, Usage]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalRunner:
+    stages = 1
+    weight_bytes_sent = 0
+
+    def __init__(self, spec: ModelSpec, node: Node) -> None:
+        self.spec, self._node = spec, node
+        self.node: Node | None = node
+        self.holdings = {ROOT: node.holdings}
+        self._candidates: Candidates | None = None
+
+    def submit(self, step: Step, x: Floats) -> None:
+        result = self._node.run(step, x)
+        self._candidates = result if isinstance(result, Candidates) else None
+
+    def collect(self) -> Candidates | None:
+        return self._candidates
+
+    def logits(self) -> Floats:
+        return self._node.logits()
+
+    def usage(self) -> dict[str, Usage]:
+        return {ROOT: Usage(self._node.busy_seconds, resident_bytes=resident_memory())}
+
+    def close(self) -> None:
+        self._node.close()

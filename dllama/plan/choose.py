@@ -1,0 +1,227 @@
+"""Chooses the split, the shares and the context from what the nodes and their links measured."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dllama.errors import UsageError
+from dllama.graph.shard import Shard
+from dllama.graph.step import PAGE_POSITIONS
+from dllama.models.decoder import ModelSpec
+from dllama.plan.cut import Split, cut_model, is_empty, whole_model
+from dllama.plan.footprint import VALUE_BYTES, footprint
+from dllama.plan.options import format_size
+
+# Plans compete on the time for one such request.
+_PROMPT_TOKENS, _REPLY_TOKENS = 1024, 128
+_REPLACEMENT_GAIN = 1.15  # a remembered plan stays, with its cached weights, for any smaller gain
+_MEETING_SECONDS = 60e-6  # the hosts' own work at a meeting, beside the link's delay
+_MEMORY_MARGIN = 0.95  # left for the rounding of heads and layers
+_USEFUL_CONTEXT, _SMALLEST_CONTEXT = 4096, 256
+
+
+class Speed(Struct, frozen=True):
+    """Bytes of weights applied to a token, per second."""
+
+    decode: float
+    prefill: float
+
+
+class Link(Struct, frozen=True):
+    delay: float  # seconds, one way
+    bandwidth: float  # bytes per second
+
+
+class Capacity(Struct, frozen=True):
+    memory: int  # the most that the node can hold
+    fast_memory: int  # the most that it holds without spilling from GPU to CPU
+    pinned: bool = False  # its user asked for a GPU by name, so no plan leaves it out
+
+
+class Plan(Struct, frozen=True):
+    split: Split
+    shares: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Node 0 is the root. Links are keyed by (lower, higher) node."""
+
+    capacities: Sequence[Capacity]
+    speeds: Sequence[Speed]
+    links: Mapping[tuple[int, int], Link]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    decode_tps: float
+    prefill_tps: float
+
+    @property
+    def request_seconds(self) -> float:
+        return _PROMPT_TOKENS / self.prefill_tps + _REPLY_TOKENS / self.decode_tps
+
+
+def pipeline_chunk(prompt_tokens: int, stages: int) -> int:
+    """Rows per prefill step: small enough to keep every stage busy, large enough for a matmul."""
+    return max(prompt_tokens // (8 * stages) // 16 * 16, 32)
+
+
+def _shortfalls(spec: ModelSpec, shards: Sequence[Shard], limits: Sequence[int]) -> list[int]:
+    return [
+        0 if is_empty(shard) else max(footprint(spec, shard).memory - limit, 0)
+        for shard, limit in zip(shards, limits, strict=True)
+    ]
+
+
+def _contexts(longest: int, shortest: int) -> Iterator[int]:
+    context = longest
+    while context > shortest:
+        yield context
+        context = context // 2 // PAGE_POSITIONS * PAGE_POSITIONS
+    yield min(longest, shortest)
+
+
+def shortest_useful(spec: ModelSpec) -> ModelSpec:
+    return replace(spec, context=min(spec.context, _USEFUL_CONTEXT))
+
+
+def fit_context(
+    spec: ModelSpec, plan: Plan, capacities: Sequence[Capacity], names: Sequence[str], fixed: bool
+) -> ModelSpec:
+    """Shortens an open context until the plan fits; refuses a plan that cannot."""
+    shards = cut_model(spec, plan.split, plan.shares)
+    for limits, shortest in (
+        ([capacity.fast_memory for capacity in capacities], _USEFUL_CONTEXT),
+        ([capacity.memory for capacity in capacities], _SMALLEST_CONTEXT),
+    ):
+        for context in _contexts(spec.context, spec.context if fixed else shortest):
+            shortened = replace(spec, context=context)
+            shortfalls = _shortfalls(shortened, shards, limits)
+            if not any(shortfalls):
+                return shortened
+    short = ", ".join(
+        f"{name} is {format_size(missing)} short"
+        for name, missing in zip(names, shortfalls, strict=True)
+        if missing
+    )
+    raise UsageError(
+        f"the model does not fit in memory with a context of {context}: {short}; "
+        "add a worker, or use smaller weights or a smaller --max-seq-len"
+    )
+
+
+class Planner:
+    def __init__(self, spec: ModelSpec, survey: Survey) -> None:
+        self._spec, self._survey = spec, survey
+        self._whole = footprint(spec, whole_model(spec))
+        self._nodes = range(len(survey.capacities))
+        self._limits = [capacity.memory for capacity in survey.capacities]
+
+    def choose(
+        self, split: Split | None, shares: tuple[float, ...] | None, remembered: Plan | None
+    ) -> Plan:
+        """The quickest plan that fits. If none does, the nearest, for `fit_context` to judge."""
+        splits: list[Split] = [split] if split else ["tensor", "pipeline"]
+        plans = [Plan(kind, shares) for kind in splits] if shares else self._search()
+        ranked = sorted(dict.fromkeys(p for p in plans if p.split in splits), key=self._seconds)
+        best = next(filter(self._fits, ranked), None)
+        if best is None:
+            room = [limit + 1 for limit in self._limits]
+            nearest = shares or tuple(limit / sum(room) for limit in room)
+            return min((Plan(kind, nearest) for kind in splits), key=self._missing)
+        if remembered and self._fits(remembered):
+            close = self._seconds(remembered) < self._seconds(best) * _REPLACEMENT_GAIN
+            return remembered if close else best
+        return best
+
+    def predict(self, plan: Plan) -> Prediction:
+        config, whole, speeds = self._spec.config, self._whole, self._survey.speeds
+        used = [node for node in self._nodes if plan.shares[node]]
+        decode = [plan.shares[n] * whole.read_per_token / speeds[n].decode for n in used]
+        layers = whole.read_per_token - whole.head
+        prefill = max(plan.shares[n] * layers / speeds[n].prefill for n in used)
+        delay, bandwidth = self._worst_link({0, *used})
+        residual_seconds = 4 * config.dim / bandwidth
+        if plan.split == "pipeline" or len(used) == 1:
+            hops = len({0, *used})
+            steps = _PROMPT_TOKENS / pipeline_chunk(_PROMPT_TOKENS, len(used))
+            prefill = max(prefill, residual_seconds) * (1 + (len(used) - 1) / steps)
+            return Prediction(1 / (sum(decode) + hops * (delay + residual_seconds)), 1 / prefill)
+        delay, bandwidth = self._worst_link(set(used))
+        meetings, peers = 2 * config.layers, len(used) - 1
+        vector_seconds = config.dim * VALUE_BYTES[self._spec.activations] / bandwidth
+        meeting = delay + peers * (_MEETING_SECONDS + vector_seconds)
+        prefill += meetings * vector_seconds * 2 * peers / len(used) + peers * residual_seconds
+        return Prediction(1 / (max(decode) + (meetings + 2) * meeting), 1 / prefill)
+
+    def _seconds(self, plan: Plan) -> float:
+        return self.predict(plan).request_seconds
+
+    def _missing(self, plan: Plan) -> int:
+        shards = cut_model(self._spec, plan.split, plan.shares)
+        return sum(_shortfalls(self._spec, shards, self._limits))
+
+    def _fits(self, plan: Plan) -> bool:
+        pinned = [node for node in self._nodes if self._survey.capacities[node].pinned]
+        return all(plan.shares[node] for node in pinned) and not self._missing(plan)
+
+    def _worst_link(self, nodes: set[int]) -> tuple[float, float]:
+        links = [self._survey.links[pair] for pair in combinations(sorted(nodes), 2)]
+        return (
+            max((link.delay for link in links), default=0.0),
+            min((link.bandwidth for link in links), default=math.inf),
+        )
+
+    def _search(self) -> list[Plan]:
+        """Each node alone; then all of them, dropping the least useful one by one."""
+        plans = [plan for node in self._nodes for plan in self._plans_over([node])]
+        nodes = list(self._nodes)
+        while len(nodes) > 1:
+            plans += self._plans_over(nodes)
+            free = [node for node in nodes if not self._survey.capacities[node].pinned]
+            if not free:
+                break
+            nodes = min(
+                ([node for node in nodes if node != dropped] for dropped in free),
+                key=lambda rest: min(map(self._seconds, self._plans_over(rest)), default=math.inf),
+            )
+        return plans
+
+    def _plans_over(self, nodes: Sequence[int]) -> list[Plan]:
+        speeds = self._survey.speeds
+        decode = {node: speeds[node].decode for node in nodes}
+        prefill = {node: speeds[node].prefill for node in nodes}
+        # A pipeline decodes quickest with its fastest nodes full.
+        fastest_first = {
+            node: (speed / max(decode.values())) ** 8 for node, speed in decode.items()
+        }
+        choices: list[tuple[Split, dict[int, float]]] = [
+            ("tensor", decode),
+            ("pipeline", prefill),
+            ("pipeline", fastest_first),
+        ]
+        return [Plan(split, shares) for split, by in choices if (shares := self._fill(by))]
+
+    def _fill(self, weights: Mapping[int, float]) -> tuple[float, ...] | None:
+        """Shares in proportion to `weights`, but none beyond its node's memory."""
+        whole = self._whole
+        caps = {
+            node: _MEMORY_MARGIN
+            * max(self._limits[node] - whole.scratch, 0)
+            / (whole.weights + whole.kv_cache)
+            for node in weights
+        }
+        if sum(caps.values()) < 1:
+            return None
+        shares, left = dict.fromkeys(self._nodes, 0.0), 1.0
+        waiting = sorted(weights, key=lambda node: caps[node] / weights[node])
+        for index, node in enumerate(waiting):
+            fair = left * weights[node] / sum(weights[other] for other in waiting[index:])
+            shares[node] = min(fair, caps[node])
+            left -= shares[node]
+        return tuple(shares.values())

@@ -1,0 +1,43 @@
+"""What a shard costs: memory to hold it, and bytes to read for each token."""
+
+from dataclasses import dataclass
+
+from dllama.graph.ops import Attend, Head
+from dllama.graph.shard import Shard
+from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
+from dllama.models.decoder import ModelSpec, build_shard
+
+VALUE_BYTES = {"f32": 4.0, "f16": 2.0, "q80": 1.125}  # in the KV cache and on the wire
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    kv_cache: int  # when full
+    scratch: int  # for the largest step
+    read_per_token: int  # of the weights: a mixture reads only its active experts
+    head: int  # the part of that which a prompt's tokens skip
+
+    @property
+    def memory(self) -> int:
+        return self.weights + self.kv_cache + self.scratch
+
+
+def footprint(spec: ModelSpec, shard: Shard) -> Footprint:
+    work = build_shard(spec, shard)
+    graph = work.graph
+    weights = [*graph.weights.values(), *work.host_weights.values()]
+    ops = [op for segment in graph.segments for op in segment.ops]
+    kv_values = sum(
+        2 * op.kv_heads * op.head_dim * (spec.window_pages if op.window else spec.pages)
+        for op in ops
+        if isinstance(op, Attend)
+    )
+    active = max(spec.config.active_experts, 1)
+    return Footprint(
+        weights=sum(weight.nbytes for weight in weights),
+        kv_cache=int(kv_values * PAGE_POSITIONS * VALUE_BYTES[spec.kv_type]),
+        scratch=4 * min(MAX_STEP_ROWS, spec.context) * sum(graph.buffers.values()) if ops else 0,
+        read_per_token=sum(w.nbytes // w.experts * min(active, w.experts) for w in weights),
+        head=sum(graph.weights[op.weight].nbytes for op in ops if isinstance(op, Head)),
+    )
