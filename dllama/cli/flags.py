@@ -2,13 +2,14 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec.structs import asdict
 
 from dllama.cli import report
 from dllama.engine.options import Options, checked
 from dllama.errors import UsageError
+from dllama.plan.options import GpuDriver
 
 if TYPE_CHECKING:  # a worker shares these flags, and needs no engine
     from dllama.engine.engine import Engine
@@ -54,7 +55,7 @@ def add_node_flags(parser: argparse.ArgumentParser) -> None:
     add("--accelerator", metavar="SHARE", help="the GPU's share of each matmul: auto, 1/3 or 25%%")
     add("--gpu-layers", type=int, metavar="N", help="put the last N layers on the GPU instead")
     add("--gpu-index", type=int, nargs="+", metavar="I", help="which GPUs: see `dllama devices`")
-    add("--gpu-driver", type=word, choices=["vulkan"], help="how to reach the GPUs")
+    add("--gpu-driver", type=word, choices=get_args(GpuDriver), help="(default: vulkan)")
     add(
         "--cpu-moe", action="store_true", help="a mixture's experts on the CPU, the rest on the GPU"
     )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from dllama.cluster.messages import ProtocolError, Result, Run
 from dllama.graph.blocks import Floats
 from dllama.graph.ops import FloatType
+from dllama.graph.shard import Span
 from dllama.graph.step import Candidates, Step
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -82,10 +83,11 @@ def result_message(found: Candidates | None) -> Result:
     return Result(*(array.tobytes() for array in found or ()))
 
 
-def read_result(result: Result, rows: int, vocab: int) -> Candidates:
+def read_result(result: Result, rows: int, vocab: Span) -> Candidates:
     ids = as_array(result.ids, np.int32, rows)
     logits = as_array(result.logits, np.float32, rows, ids.shape[1])
-    if not ids.size or (((ids < 0) | (ids >= vocab)) & (logits > -np.inf)).any():
+    foreign = (ids < vocab.start) | (ids >= vocab.stop)
+    if not ids.size or (foreign & (logits > -np.inf)).any():
         raise ProtocolError("candidates are missing or outside the vocabulary")
     floor, log_sum = (as_array(d, np.float32, 1, rows)[0] for d in (result.floor, result.log_sum))
     return Candidates(ids, logits, floor, log_sum)

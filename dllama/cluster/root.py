@@ -159,5 +159,5 @@ class Root:
         for rank in self._last:
             result, vocab = self._mesh.receive(rank, m.Result), self._shards[rank].vocab
             if vocab and self._wanted and step.candidates:
-                parts.append((vocab.start, arrays.read_result(result, self._wanted, len(vocab))))
+                parts.append((0, arrays.read_result(result, self._wanted, vocab)))
         return join_candidates(parts) if parts else None

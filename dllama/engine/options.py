@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from dllama.errors import UsageError
 from dllama.graph.ops import FloatType
-from dllama.plan.options import DeviceOptions
+from dllama.plan.options import DeviceOptions, GpuDriver
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     accelerator: str | float | None = None
     gpu_layers: int | None = None
     gpu_index: int | tuple[int, ...] = ()
-    gpu_driver: Literal["vulkan"] = "vulkan"
+    gpu_driver: GpuDriver = "vulkan"
     cpu_moe: bool = False
     max_memory: str | int | None = None
 
@@ -45,6 +45,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             self.gpu_index,
             self.cpu_moe,
             self.max_memory,
+            self.gpu_driver,
         )
 
 

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal
 
 from dllama.errors import UsageError
 
+GpuDriver = Literal["vulkan", "kompute", "opencl", "hip"]
 _SIZE_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
@@ -18,6 +20,7 @@ class DeviceOptions:
     gpu_indices: tuple[int, ...] = ()  # none: the best one
     cpu_moe: bool = False
     max_memory: int | None = None
+    driver: GpuDriver = "vulkan"
 
     @property
     def demands_gpu(self) -> bool:
@@ -32,6 +35,7 @@ class DeviceOptions:
         gpu_index: int | Sequence[int] = (),
         cpu_moe: bool = False,
         max_memory: str | int | None = None,
+        gpu_driver: GpuDriver = "vulkan",
     ) -> "DeviceOptions":
         """From the flags of the same names."""
         if nthreads is not None and not 1 <= nthreads <= 1024:
@@ -48,7 +52,7 @@ class DeviceOptions:
         if gpu_layers == 0:
             fraction, gpu_layers = 0.0, None
         memory = None if max_memory is None else parse_size(max_memory, "--max-memory")
-        return cls(nthreads, fraction, gpu_layers, indices, cpu_moe, memory)
+        return cls(nthreads, fraction, gpu_layers, indices, cpu_moe, memory, gpu_driver)
 
 
 def _number(text: str) -> float:
