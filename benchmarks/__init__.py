@@ -1,0 +1,1 @@
+"""Benchmarks against llama.cpp. Run them from the repository: `python -m benchmarks.compare`."""

@@ -1,0 +1,39 @@
+"""Scores one text with dllama and llama.cpp on the same GGUF files."""
+
+import argparse
+import re
+from pathlib import Path
+
+from benchmarks.programs import add_peer_flag, dllama, output, print_header, print_row
+
+WINDOW = 512  # llama.cpp scores the second half of each
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_peer_flag(parser)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--gpu", action="store_true")
+    args = parser.parse_args()
+
+    print_header("Model", "dllama", "llama.cpp", "Difference")
+    for model in args.models:
+        ours = dllama(
+            *("perplexity", "--model", model, "--file", args.text, "--nthreads", args.threads),
+            *("--max-seq-len", WINDOW, "--skip", WINDOW // 2 + 1, "--limit", args.windows * WINDOW),
+            *("--accelerator", int(args.gpu)),
+        )["perplexity"]
+        done = output(
+            *(args.llama_cpp / "llama-perplexity", "-m", model, "-f", args.text),
+            *("-t", args.threads, "-c", WINDOW, "--chunks", args.windows, "-ngl", 999 * args.gpu),
+            "--no-escape",
+        )
+        peer = float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+        print_row(model.stem, f"{ours:.3f}", f"{peer:.3f}", f"{ours / peer - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

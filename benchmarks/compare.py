@@ -1,0 +1,99 @@
+"""Runs dllama and llama.cpp in turn on the same GGUF files, and prints their ratios of speed."""
+
+import argparse
+import itertools
+import json
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from benchmarks.models import model_file
+from benchmarks.programs import add_peer_flag, dllama, output, print_header, print_row
+from dllama.backends.cpu.host import read_bandwidth
+from dllama.formats.open import open_checkpoint
+
+PHASES = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Path
+    threads: int
+    share: Fraction
+    depth: int
+
+    def __str__(self) -> str:
+        cpu = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        where = {0: cpu, 1: "GPU"}.get(self.share, f"{cpu} and {self.share} GPU")
+        return f"{self.model.stem}, {where}" + (f", depth {self.depth}" if self.depth else "")
+
+
+def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, object], list[float]]:
+    """Tokens/s by phase and by whether flash attention was on."""
+    # It counts the output head as one more layer.
+    layers = round(case.share * (open_checkpoint(str(case.model)).config.layers + 1))
+    done = output(
+        args.llama_cpp / "llama-bench",
+        *("-m", case.model, "-t", case.threads, "-ngl", layers, "-d", case.depth),
+        *("-p", args.prefill, "-n", args.decode, "-r", args.repeats + args.warm_ups),
+        *("-fa", args.flash_attention, "-o", "json"),
+    )
+    return {
+        (PHASES[bool(test["n_gen"])], test["flash_attn"]): test["samples_ts"][args.warm_ups :]
+        for test in json.loads(done.stdout)
+    }
+
+
+def compare(case: Case, args: argparse.Namespace) -> None:
+    ours: dict[str, list[float]] = defaultdict(list)
+    theirs: dict[tuple[str, object], list[float]] = defaultdict(list)
+    for _ in range(args.rounds):
+        for key, runs in run_peer(case, args).items():
+            theirs[key] += runs
+        result = dllama(
+            *("bench", "--model", case.model, "--nthreads", case.threads),
+            *("--accelerator", case.share, "--depth", case.depth),
+            *("-p", args.prefill, "-n", args.decode, "-r", args.repeats),
+        )
+        for phase in PHASES:
+            ours[phase] += result.get(f"{phase}_runs", [])
+    for phase in filter(ours.get, PHASES):
+        speed = statistics.median(ours[phase])
+        peer = max(statistics.median(runs) for key, runs in theirs.items() if key[0] == phase)
+        reading = ""
+        if phase == "decode":
+            rate = result["decode_gbps"] / result["decode_tps"] * speed
+            reading = f"{rate:,.0f} GB/s"
+            if not case.share:
+                reading += f", {rate * 1e9 / read_bandwidth(case.threads):.0%} of a plain read"
+        spread = (max(ours[phase]) - min(ours[phase])) / speed / 2
+        figures = f"{speed:,.1f} ±{spread:.0%}", f"{peer:,.1f}", f"{speed / peer:.2f}×"
+        print_row(case, phase, *figures, reading)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_peer_flag(parser)
+    add = parser.add_argument
+    add("models", nargs="+", help="GGUF files, or random ones by name: 1b-q4_0, 8b-q4_k_m, ...")
+    add("--folder", type=Path, default=Path("build/models"), help="keeps the random files")
+    add("--threads", type=int, nargs="+", default=[2])
+    add("--accelerator", type=Fraction, nargs="+", default=[Fraction(0)], help="0, 1/2, 1, ...")
+    add("--depth", type=int, nargs="+", default=[0])
+    add("-p", "--prefill", type=int, default=512)
+    add("-n", "--decode", type=int, default=128)
+    add("-r", "--repeats", type=int, default=3)
+    add("--rounds", type=int, default=1, help="turns for each engine, to even out a noisy machine")
+    add("--warm-ups", type=int, default=0, help="llama.cpp's first runs to drop: 1 on a GPU")
+    add("--flash-attention", default="0,1", help="llama.cpp's settings, of which the best counts")
+    args = parser.parse_args()
+
+    print_header("Case", "Phase", "dllama", "llama.cpp", "Ratio", "Weights read")
+    for name, *rest in itertools.product(args.models, args.threads, args.accelerator, args.depth):
+        compare(Case(model_file(name, args.folder), *rest), args)
+
+
+if __name__ == "__main__":
+    main()

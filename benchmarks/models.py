@@ -1,0 +1,37 @@
+"""GGUF files of random weights, which both engines run."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from dllama.formats.synthetic import SHAPES, random_checkpoint
+from dllama.formats.write import write_gguf
+from dllama.graph import names
+
+
+def model_file(name: str, folder: Path) -> Path:
+    """A file's own path, or for a name such as `8b-q4_0` a file that is written once."""
+    shape, _, quantisation = name.lower().partition("-")
+    if Path(name).exists() or shape not in SHAPES:
+        return Path(name)
+    path = folder / f"{shape}-{quantisation}.gguf"
+    if not path.exists():
+        config = SHAPES[shape]
+        formats = _q4_k_m(config.layers) if quantisation == "q4_k_m" else quantisation
+        folder.mkdir(parents=True, exist_ok=True)
+        write_gguf(random_checkpoint(path.stem, config, formats), path)
+    return path
+
+
+def _q4_k_m(layers: int) -> Callable[[str], str]:
+    """The usual mix: Q6_K for the head, and for V and down in half of the layers."""
+    edge = layers // 8
+
+    def format_of(tensor: str) -> str:
+        if match := re.match(r"blk\.(\d+)\.(attn_v|ffn_down)", tensor):
+            layer = int(match[1])
+            if not edge <= layer < layers - edge or (layer - edge) % 3 == 2:
+                return "q6_k"
+        return "q6_k" if tensor == names.HEAD else "q4_k"
+
+    return format_of
