@@ -10,6 +10,7 @@ import sentencepiece
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from real_model import real_model_folder
 from vocabularies import (
     FIXTURES,
     NAMES,
@@ -70,12 +71,7 @@ def test_public_vocabularies(tmp_path, name):
 
 
 def test_a_real_model_equals_tokenizers(tmp_path):
-    from huggingface_hub import try_to_load_from_cache
-
-    path = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    if not isinstance(path, str):
-        pytest.skip("SmolLM2-135M-Instruct is not in the Hugging Face cache")
-    folder = Path(path).parent
+    folder = real_model_folder()
     expected = judge(folder)
     texts = [*TEXTS[2:], "<|im_start|>user\nhi<|im_end|>", Path(__file__).read_text("utf-8")]
     for tokenizer in all_forms(tmp_path, folder):

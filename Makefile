@@ -1,0 +1,49 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= The capital of France is
+PYTHON ?= python3
+export PROMPT
+
+BIN := $(CURDIR)/.venv/bin
+SOURCES := pyproject.toml setup.py $(shell find dllama/backends/cpu/native -type f)
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: run test test-slow test-native test-package lint shaders test-model
+
+run: .venv/installed
+	@$(BIN)/dllama inference --model $(MODEL) --prompt "$$PROMPT" --max-tokens 64 --temperature 0 $(FLAGS)
+
+test: test-model
+	$(PYTEST) -m "not slow"
+
+test-slow: test-model
+	$(PYTEST) -m slow
+
+test-native: .venv/installed-dev
+	$(MAKE) -C tests/native sanitize arm PYTHON=$(BIN)/python
+
+test-package: test-model
+	$(BIN)/python tests/check_package.py
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+shaders:
+	$(PYTHON) shaders/build.py
+
+# The tests stay off the network. Without this model, those that need it are skipped.
+test-model: .venv/installed-dev
+	-$(BIN)/python tests/real_model.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/installed

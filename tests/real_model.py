@@ -1,0 +1,24 @@
+"""The one real model that tests use. Running this file downloads it; tests only read the cache."""
+
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+from dllama.formats.hub import locate
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def real_model_folder():
+    """Skips the test where the model is missing, but not in CI."""
+    weights = try_to_load_from_cache(NAME, "model.safetensors")
+    if not isinstance(weights, str):
+        report = pytest.fail if os.environ.get("CI") else pytest.skip
+        report(f"{NAME} is not in the Hugging Face cache; `make test-model` fetches it")
+    return Path(weights).parent
+
+
+if __name__ == "__main__":
+    locate(NAME)
