@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from dllama.cli import flags, report
+from dllama.cli.speculation import add_speculation_flags
 from dllama.engine.llm import LLM
 from dllama.engine.setup import open_model
 from dllama.errors import ContextFull, UsageError
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     flags.add_run_flags(parser)
     flags.add_sampling_flags(parser)
+    add_speculation_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@ import sys
 from contextlib import closing
 
 from dllama.cli import flags, report
+from dllama.cli.speculation import add_speculation_flags
 from dllama.engine.engine import check_prompt
 from dllama.engine.llm import stream_text
 from dllama.engine.setup import model_spec, open_model
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     flags.add_run_flags(parser)
     flags.add_sampling_flags(parser)
+    add_speculation_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -48,6 +50,8 @@ def run(args: argparse.Namespace) -> None:
                 "finish_reason": request.finish_reason,
                 "prefill_tps": request.prefill_tps,
                 "decode_tps": request.decode_tps,
+                "drafted_tokens": request.drafted,
+                "accepted_tokens": request.accepted,
                 "weight_bytes_sent": runner.weight_bytes_sent,
                 "shards": report.shards(runner),
                 "nodes": usage,
@@ -61,6 +65,8 @@ def run(args: argparse.Namespace) -> None:
         f"prefill: {len(prompt_ids)} tokens at {request.prefill_tps:.1f} tokens/s; "
         f"decode: {request.generated} tokens at {request.decode_tps:.1f} tokens/s"
     )
+    if options.speculate or options.draft_model:
+        report.note(f"speculation: {request.accepted} of {request.drafted} guesses were right")
     report.print_usage(usage, runner.stages)
 
 

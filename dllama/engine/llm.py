@@ -40,7 +40,7 @@ def stream_text(
     stream = TextStream(engine.tokenizer, stop, at_start)
     with closing(engine.tokens(request)) as tokens:
         for count, token in enumerate(tokens, 1):
-            reason = request.finish_reason if count == request.generated else None
+            reason = request.finish_reason if request.done and count == request.generated else None
             text = "" if reason == "stop" else stream.push(token)
             if reason:
                 text += stream.flush()

@@ -21,6 +21,10 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_type: FloatType = "f16"
     max_seq_len: Annotated[int, Meta(ge=0)] | None = None  # 0 is distributed-llama's "unset"
     chat_template: str | None = None
+    parallel: Annotated[int, Meta(ge=1, le=256)] = 32
+    kv_contexts: Annotated[int, Meta(ge=1, le=1024)] = 1
+    speculate: bool = False
+    draft_model: str | None = None
 
     nthreads: int | None = None
     accelerator: str | float | None = None

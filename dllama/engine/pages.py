@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dllama.graph.step import PAGE_POSITIONS
+from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
 from dllama.models.decoder import ModelSpec
 
 GONE = -1  # a window page that no later row can see
@@ -16,6 +16,7 @@ class _Pool:
     """Backends commit memory up to the highest page in use, so low ids go out first."""
 
     def __init__(self, size: int) -> None:
+        self.size = size
         self._free = list(range(size))
         self._users: dict[int, int] = {}
         self._idle: dict[int, None] = {}  # cached and unused, the oldest first
@@ -49,6 +50,7 @@ class _Pool:
         self._users[page] -= 1
         if self._users[page]:
             return
+        del self._users[page]
         if page in self._keys:
             self._idle[page] = None
         else:
@@ -102,12 +104,24 @@ class KvPages:
             table.window_pages = [GONE] * first + [pool.share(pool.cached[k]) for k in keys[first:]]
         return table
 
-    def has_room(self, table: PageTable, positions: int) -> bool:
-        return _pages_for(positions) - len(table.pages) <= self._full.available
+    @property
+    def used_share(self) -> float:
+        return 1 - self._full.available / self._full.size
+
+    def missing(self, table: PageTable, positions: int) -> int:
+        """The pages that a table lacks for that many positions."""
+        return _pages_for(positions) - len(table.pages)
+
+    def has_room(self, pages: int) -> bool:
+        """For prompts that lack that many. Of windowed pages they hold only a few at a time."""
+        at_once = min(pages, _pages_for(self._window + MAX_STEP_ROWS) + 1) if self._window else 0
+        return pages <= self._full.available and at_once <= self._windowed.available
 
     def reserve(self, table: PageTable, positions: int) -> bool:
         """Extends the table to that many positions, wholly or not at all."""
-        missing = _pages_for(positions) - len(table.pages)
+        missing = self.missing(table, positions)
+        if missing <= 0:
+            return True
         if missing > self._full.available or (self._window and missing > self._windowed.available):
             return False
         for _ in range(missing):
@@ -129,11 +143,16 @@ class KvPages:
                 table.window_pages[index] = GONE
         table.filled = filled
 
-    def close(self, table: PageTable) -> None:
+    def trim(self, table: PageTable, positions: int) -> None:
+        """Gives back the pages past that many positions, which a rejected draft leaves."""
+        kept = _pages_for(positions)
         # Last pages first: they are then evicted before the prefix that they depend on.
         for pool, pages in ((self._full, table.pages), (self._windowed, table.window_pages)):
-            while pages:
+            while len(pages) > kept:
                 pool.release(pages.pop())
+
+    def close(self, table: PageTable) -> None:
+        self.trim(table, 0)
 
     def _first_visible(self, position: int) -> int:
         return max(position + 1 - self._window, 0) // PAGE_POSITIONS

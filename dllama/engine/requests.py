@@ -5,23 +5,48 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from dllama.engine.pages import PageTable
-from dllama.engine.sampling import Sampler
+from dllama.engine.sampling import Mask, Sampler
 from dllama.errors import DllamaError
 from dllama.graph.blocks import Floats
 from dllama.graph.step import MAX_STEP_ROWS, Candidates
 from dllama.node.runner import Runner
 
 FinishReason = Literal["stop", "length", "context"]
+_WHOLE_ROWS = 128  # in one step: whole logits are half a megabyte a row
 _NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged or a device miscomputes; "
     "`dllama devices --check` tests the devices"
 )
+
+
+class RequestFailed(DllamaError):
+    """Ends one request, and leaves the others in its step unharmed."""
+
+
+class Constraint(Protocol):
+    """A grammar that a reply must follow."""
+
+    @property
+    def complete(self) -> bool:
+        """Nothing more can follow."""
+
+    def allows(self, token: int) -> bool: ...
+
+    def allowed(self) -> Mask: ...
+
+    def push(self, token: int) -> None: ...
+
+
+class Logprobs(NamedTuple):
+    """The model's own log-probabilities at one position, before any sampling setting."""
+
+    chosen: float
+    best: list[tuple[int, float]]
 
 
 class Answers:
@@ -30,25 +55,39 @@ class Answers:
     def __init__(self, runner: Runner) -> None:
         self._runner, self.context = runner, runner.spec.context
         self.candidates: Candidates | None = runner.collect()
+        self._logits: Floats | None = None
 
-    @cached_property
-    def logits(self) -> Floats:
-        logits = self._runner.logits()
+    def logits(self, rows: int | slice) -> Floats:
+        if self._logits is None:
+            self._logits = self._runner.logits()
+        logits: Floats = self._logits[rows]
         if not np.isfinite(logits).all():
-            raise DllamaError(_NOT_FINITE)
+            raise RequestFailed(_NOT_FINITE)
         return logits
+
+    def choosable(self, row: int) -> Floats:
+        return self.logits(row)[: self._runner.spec.choosable]
 
     def choose(self, row: int, sampler: Sampler, tokens: Sequence[int]) -> int:
         if found := self.candidates:
-            floor, log_sum = float(found.floor[row]), float(found.log_sum[row])
+            floor, log_sum = found.floor.item(row), found.log_sum.item(row)
             if not math.isfinite(log_sum):
-                raise DllamaError(_NOT_FINITE)
+                raise RequestFailed(_NOT_FINITE)
             token = sampler.from_candidates(
                 tokens, found.ids[row], found.logits[row], floor, log_sum
             )
             if token is not None:
                 return token
-        return sampler.from_logits(tokens, self.logits[row, : self._runner.spec.choosable])
+        return sampler.from_logits(tokens, self.choosable(row))
+
+    def logprobs(self, row: int, token: int, count: int) -> Logprobs:
+        logits = self.choosable(row)
+        peak = logits.max()
+        log_sum = float(peak) + math.log(np.exp(logits - peak).sum(dtype=np.float64))
+        count = min(count, len(logits))
+        ids = np.sort(np.argpartition(logits, -count)[-count:]).tolist() if count else []
+        best = sorted(((i, logits.item(i) - log_sum) for i in ids), key=lambda pair: -pair[1])
+        return Logprobs(self.logits(row).item(token) - log_sum, best)
 
 
 class Request(ABC):
@@ -58,9 +97,11 @@ class Request(ABC):
     shares_prefix = True
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self.tokens = list(tokens)
+        self.tokens = list(tokens)  # only grows, so another thread may read it
+        self.draft: list[int] = []  # guesses at what follows, for the coming step to check
         self.table: PageTable | None = None  # None while it waits for pages
         self.reused_tokens: int | None = None  # of the prompt, found in the cache at the start
+        self.error: DllamaError | None = None
         self.done = False
 
     @property
@@ -71,6 +112,9 @@ class Request(ABC):
     @abstractmethod
     def take(self, answers: Answers, rows: range) -> None:
         """Takes the answers for positions from `first_wanted` on."""
+
+    def fail(self, error: DllamaError) -> None:
+        self.error, self.done = error, True
 
 
 class Continuation(Request):
@@ -83,16 +127,25 @@ class Continuation(Request):
     ) -> None:
         super().__init__(prompt)
         self.prompt_length = len(prompt)
+        self.sampler, self.end_ids, self.max_tokens = sampler, end_ids, max_tokens
         self.candidates, self.temperature = sampler.candidates, sampler.temperature
-        self._sampler, self._end_ids = sampler, end_ids
-        self._max_tokens = max_tokens
+        self.constraint: Constraint | None = None
+        self.logprobs: dict[int, Logprobs] = {}  # by the token's position
+        self.drafted = self.accepted = 0
         self.finish_reason: FinishReason | None = "length" if max_tokens == 0 else None
         self.done = max_tokens == 0
         self.started = self.first_token_time = self.last_token_time = time.perf_counter()
+        self._position = len(prompt) - 1
+        self._best_count: int | None = None
+
+    def record_logprobs(self, best_count: int, prompt_too: bool = False) -> None:
+        self._best_count, self.most_wanted = best_count, _WHOLE_ROWS
+        if prompt_too:
+            self._position, self.done = 0, False
 
     @property
     def first_wanted(self) -> int:
-        return len(self.tokens) - 1
+        return self._position
 
     @property
     def generated(self) -> int:
@@ -109,16 +162,49 @@ class Continuation(Request):
         return (self.generated - 1) / seconds if seconds else 0.0
 
     def take(self, answers: Answers, rows: range) -> None:
-        self._append(answers.choose(rows.start, self._sampler, self.tokens), answers.context)
+        """Every row is sampled as usual. It counts if the draft was right up to there."""
+        self.drafted += len(self.draft)
+        guesses = iter(self.draft)
+        for row in rows:
+            if self._position + 1 < self.prompt_length:
+                self._record(answers, row, self.tokens[self._position + 1])
+                continue
+            if self.max_tokens == 0:
+                self.done = True
+                return
+            token = self._choose(answers, row)
+            self._record(answers, row, token)
+            self._append(token, answers.context)
+            if self.done or token != next(guesses, None):
+                return
+            self.accepted += 1
+
+    def _choose(self, answers: Answers, row: int) -> int:
+        """A grammar's mask costs whole logits, so it is made only once a token is refused."""
+        token = answers.choose(row, self.sampler, self.tokens)
+        if self.constraint and not self.constraint.allows(token):
+            allowed = self.constraint.allowed()
+            token = self.sampler.from_logits(self.tokens, answers.choosable(row), allowed)
+        return token
+
+    def _record(self, answers: Answers, row: int, token: int) -> None:
+        if self._best_count is not None:
+            self.logprobs[self._position + 1] = answers.logprobs(row, token, self._best_count)
+        self._position += 1
 
     def _append(self, token: int, context: int) -> None:
-        self.tokens.append(token)
+        ends = token in self.end_ids
+        if self.constraint and not ends:
+            self.constraint.push(token)
+            ends = self.constraint.complete
+        generated = self.generated + 1
         self.last_token_time = time.perf_counter()
-        if self.generated == 1:
+        if generated == 1:
             self.first_token_time = self.last_token_time
-        if token in self._end_ids:
+        self.tokens.append(token)
+        if ends:
             self.finish_reason = "stop"
-        elif self.generated == self._max_tokens:
+        elif generated == self.max_tokens:
             self.finish_reason = "length"
         elif len(self.tokens) > context:  # the last position still yields a token
             self.finish_reason = "context"
@@ -126,7 +212,7 @@ class Continuation(Request):
 
 
 class Scoring(Request):
-    most_wanted = 128  # whole logits are half a megabyte a row
+    most_wanted = _WHOLE_ROWS
     shares_prefix = False
 
     def __init__(self, tokens: Sequence[int], first: int) -> None:
@@ -139,6 +225,6 @@ class Scoring(Request):
         return self._next
 
     def take(self, answers: Answers, rows: range) -> None:
-        self.blocks.append(answers.logits[rows.start : rows.stop].copy())
+        self.blocks.append(answers.logits(slice(rows.start, rows.stop)).copy())
         self._next += len(rows)
         self.done = self._next == len(self.tokens)

@@ -5,8 +5,8 @@ So the choice does not depend on how many candidates came, and a replayed contex
 """
 
 import hashlib
-import secrets
-from collections import Counter, defaultdict
+import math
+import os
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -14,12 +14,15 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
+from dllama.engine.penalties import Penalties
 from dllama.graph.blocks import Floats, Ints
 from dllama.graph.step import MAX_CANDIDATES
 
 _COLDEST = 1e-4  # below this, logits / temperature loses the precision that a draw needs
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Mask = NDArray[np.bool_]
 
 
 class Sampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,31 +31,48 @@ class Sampling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     top_k: Count = 0
     min_p: Probability = 0.0
     seed: int | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     no_repeat_ngram_size: Count = 0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
 
 
 class Sampler:
-    """Serves one sequence, whose tokens may only grow between calls."""
+    """Serves one sequence, whose tokens are the prompt at the first call and may only grow."""
 
     def __init__(self, settings: Sampling) -> None:
         self._settings = settings
-        self._seed = secrets.randbits(63) if settings.seed is None else settings.seed
-        self._greedy = settings.temperature < _COLDEST or settings.top_k == 1
-        self._penalizes = settings.repetition_penalty != 1 or settings.no_repeat_ngram_size > 0
-        self.temperature = 1.0 if self._greedy else settings.temperature
-        self._counts: Counter[int] = Counter()
-        self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-        self._observed = 0
+        self._seed = int.from_bytes(os.urandom(8)) if settings.seed is None else settings.seed
+        self.greedy = settings.temperature < _COLDEST or settings.top_k == 1
+        self.temperature = 1.0 if self.greedy else settings.temperature
+        self._top_p = settings.top_p or 1.0
+        penalties = Penalties(
+            settings.repetition_penalty,
+            settings.no_repeat_ngram_size,
+            settings.presence_penalty,
+            settings.frequency_penalty,
+            settings.logit_bias,
+        )
+        self._penalties = penalties if penalties.active else None
+        # How many to ask the shards for; 0 where only whole logits will do.
+        self.candidates = 1 if self.greedy and not penalties.active else MAX_CANDIDATES
+        # Penalties change the total probability, and some can lift any token to the top.
+        if penalties.lifts or (penalties.active and not self.greedy and not settings.top_k):
+            self.candidates = 0
 
-    @property
-    def candidates(self) -> int:
-        """How many to ask the shards for; 0 where only whole logits will do."""
-        if not self._penalizes:
-            return 1 if self._greedy else MAX_CANDIDATES
-        # Penalties change the total probability, and one below 1 can lift any token to the top.
-        needs_total = not self._greedy and not self._settings.top_k
-        return 0 if needs_total or self._settings.repetition_penalty < 1 else MAX_CANDIDATES
+    def twin(self) -> "Sampler":
+        """Makes the same draws without penalties, so that a draft model guesses as this chooses."""
+        own = self._settings
+        return Sampler(
+            Sampling(
+                temperature=own.temperature,
+                top_p=own.top_p,
+                top_k=own.top_k,
+                min_p=own.min_p,
+                seed=self._seed,
+            )
+        )
 
     def from_candidates(
         self, tokens: Sequence[int], ids: Ints, logits: Floats, floor: float, log_sum: float
@@ -60,40 +80,51 @@ class Sampler:
         """None if a token that is not among them could matter."""
         if not self.candidates:
             return None
-        if self._greedy and not self._penalizes:
-            return int(ids[0] if len(ids) == 1 else ids[logits == logits.max()].min())
-        if self._penalizes:
-            logits = self._penalized(tokens, ids, logits)
+        draw = 0.0 if self.greedy else self._uniform(len(tokens))
+        if self._penalties:
+            logits = self._penalties.apply(tokens, logits, ids)
+        elif len(ids) == 1 and self.greedy:
+            return int(ids[0])
+        else:
+            # Filters only raise the best token's share, so most draws need nothing more.
+            peak = logits[logits.argmax()]
+            if self.greedy or draw < math.exp(min(float(peak) / self.temperature - log_sum, 0)):
+                return int(min(ids[logits == peak].tolist()))
         known = logits > floor
-        return self._draw(len(tokens), ids[known], logits[known], floor, log_sum)
+        return self._settle(draw, ids[known], logits[known], floor, log_sum)
 
-    def from_logits(self, tokens: Sequence[int], logits: Floats) -> int:
-        ids = np.arange(len(logits), dtype=np.int32)
-        if self._penalizes:
-            penalized = self._penalized(tokens, ids, logits)
+    def from_logits(
+        self, tokens: Sequence[int], logits: Floats, allowed: Mask | None = None
+    ) -> int:
+        """With `allowed`, it draws afresh: that is the second try after a forbidden token."""
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        if self._penalties:
+            penalized = self._penalties.apply(tokens, logits)
             logits = penalized if penalized.max() > -np.inf else logits  # not every token can go
-        if self._greedy:
+        if self.greedy:
             return int(logits.argmax())
+        draw = self._uniform(len(tokens) if allowed is None else -len(tokens))
         peak = logits.max()
         total = np.exp((logits - peak) / np.float32(self.temperature)).sum(dtype=np.float64)
-        log_sum = float(peak) / self.temperature + float(np.log(total))
+        log_sum = float(peak) / self.temperature + math.log(total)
         # Sorting a whole vocabulary takes milliseconds, and the likely tokens mostly suffice.
         for depth in (6, 12, np.inf):
             floor = float(peak) - depth * self.temperature
-            known = np.flatnonzero(logits > floor)
-            token = self._draw(len(tokens), ids[known], logits[known], floor, log_sum)
+            known = np.flatnonzero(logits > floor).astype(np.int32)
+            token = self._settle(draw, known, logits[known], floor, log_sum)
             if token is not None:
                 return token
         raise AssertionError("whole logits always settle a draw")
 
-    def _draw(
-        self, position: int, ids: Ints, logits: Floats, floor: float, log_sum: float
+    def _settle(
+        self, draw: float, ids: Ints, logits: Floats, floor: float, log_sum: float
     ) -> int | None:
         """`ids` are all the tokens above `floor`."""
         if not len(ids):
             return None
         settings, order = self._settings, np.lexsort((ids, -logits))
-        if self._greedy:
+        if self.greedy:
             return int(ids[order[0]])
         closed = floor == -np.inf  # every token that survives the filters is in hand
         if settings.top_k:
@@ -102,43 +133,22 @@ class Sampler:
             order, closed = order[: settings.top_k], True
         scaled = logits[order].astype(np.float64) / self.temperature
         shares = np.exp(scaled - (np.logaddexp.reduce(scaled) if closed else log_sum))
-        running = np.cumsum(shares)
+        running = shares.cumsum()
         kept = len(running)
-        if 0 < settings.top_p < 1 and running[-1] >= settings.top_p:
-            kept, closed = int(np.searchsorted(running, settings.top_p)) + 1, True
+        if self._top_p < 1 and running[-1] >= self._top_p:
+            kept, closed = int(running.searchsorted(self._top_p)) + 1, True
         if settings.min_p:
             kept = min(kept, int((shares >= settings.min_p * shares[0]).sum()))
-            closed |= floor / self.temperature - scaled[0] < np.log(settings.min_p)
-        draw = self._uniform(position)
+            closed |= floor / self.temperature - scaled[0] < math.log(settings.min_p)
         if closed:
-            draw *= running[kept - 1]
-        elif 0 < settings.top_p < 1 or settings.min_p or draw >= running[-1]:
-            return None
-        return int(ids[order[np.searchsorted(running[: kept - 1], draw, side="right")]])
+            place = running[: kept - 1].searchsorted(draw * running[kept - 1], "right")
+            return int(ids[order[place]])
+        # The survivors' total is known only within bounds, which is enough where both agree.
+        least = running[-1] if settings.min_p else self._top_p
+        most = min(self._top_p + shares[-1], 1.0)
+        place, other = running.searchsorted((draw * least, draw * most), "right")
+        return int(ids[order[place]]) if place == other < kept else None
 
-    def _uniform(self, position: int) -> float:
-        digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=6).digest()
+    def _uniform(self, key: int) -> float:
+        digest = hashlib.blake2b(f"{self._seed} {key}".encode(), digest_size=6).digest()
         return int.from_bytes(digest) / (1 << 48)
-
-    def _penalized(self, tokens: Sequence[int], ids: Ints, logits: Floats) -> Floats:
-        self._observe(tokens)
-        logits, penalty = logits.copy(), self._settings.repetition_penalty
-        if penalty != 1:
-            seen = _among(ids, list(self._counts))
-            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
-        if size := self._settings.no_repeat_ngram_size:
-            banned = self._followers.get(tuple(tokens[max(len(tokens) - size + 1, 0) :]), ())
-            logits[_among(ids, list(banned))] = -np.inf
-        return logits
-
-    def _observe(self, tokens: Sequence[int]) -> None:
-        size = self._settings.no_repeat_ngram_size
-        for index in range(self._observed, len(tokens)):
-            self._counts[tokens[index]] += 1
-            if size and index + 1 >= size:
-                self._followers[tuple(tokens[index + 1 - size : index])].add(tokens[index])
-        self._observed = len(tokens)
-
-
-def _among(ids: Ints, chosen: list[int]) -> NDArray[np.bool_]:
-    return np.isin(ids, np.array(chosen, np.int32))

@@ -1,40 +1,40 @@
-"""Packs requests into steps: a row for each, and as much of the oldest prompts as fits."""
+"""Packs requests into steps: a row for each reply, and as much of the prompts as fits."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import time
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from dllama.engine.pages import GONE, KvPages, PageTable
-from dllama.engine.requests import Answers, Request
-from dllama.graph.blocks import Floats, Ints
-from dllama.graph.step import MAX_STEP_ROWS, Step
+from dllama.engine.pages import KvPages, PageTable
+from dllama.engine.requests import Answers, Request, RequestFailed
+from dllama.engine.steps import Embeddings, Run, build_step
+from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
 from dllama.node.runner import Runner
 from dllama.plan.choose import pipeline_chunk
 
-_MAX_RUNNING = 32
+if TYPE_CHECKING:
+    from dllama.engine.speculation import Speculation
 
-
-class _Run(NamedTuple):
-    """A request's rows in one step."""
-
-    request: Request
-    table: PageTable
-    start: int
-    stop: int
+_LEAST_CHUNK = 32  # a prompt gets this many rows beside an older one, so a short one need not wait
+_LONGEST_PAUSE = 0.25  # seconds for which a step's prompt rows should hold replies up
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, embed: Callable[[Sequence[int]], Floats]) -> None:
-        self._embed = embed
+    def __init__(
+        self,
+        runner: Runner,
+        embeddings: Embeddings,
+        parallel: int,
+        speculation: "Speculation | None" = None,
+    ) -> None:
+        self._embeddings, self._parallel, self._speculation = embeddings, parallel, speculation
+        self._rows_beside_replies = MAX_STEP_ROWS // 2
         self.requests: list[Request] = []  # the oldest first
         self.restart(runner)
 
     def restart(self, runner: Runner) -> None:
         """Goes on with an empty KV cache: every request's context is computed again."""
-        self._runner, self._pages = runner, KvPages(runner.spec)
+        self._runner, self.pages = runner, KvPages(runner.spec)
         for request in self.requests:
-            request.table = None
+            request.table, request.draft = None, []
 
     def add(self, request: Request) -> None:
         if not request.done:
@@ -46,97 +46,140 @@ class Scheduler:
             self.requests.remove(request)
 
     def step(self) -> None:
-        runs = self._schedule()
-        step, answer_rows = _build_step(runs)
-        tokens = [token for run in runs for token in run.request.tokens[run.start : run.stop]]
-        self._runner.submit(step, self._embed(tokens))
+        active = self._admit()
+        replies = [request for request in active if _unread(request) == 1]
+        mixed = len(replies) < len(active)
+        if self._speculation and not mixed:
+            self._speculation.propose(replies, self._runner.spec.context)
+        started = time.perf_counter()
+        runs = self._reserve(active, self._share_rows(active, len(replies)) if mixed else {})
+        step = build_step(list(runs.values()))
+        self._runner.submit(step, self._embeddings.of(list(runs.values())))
         # Without wanted rows nothing is awaited, so a pipeline's stages overlap.
         answers = Answers(self._runner) if len(step.wanted) else None
-        for (request, table, _, stop), rows in zip(runs, answer_rows, strict=True):
-            if answers and rows:
-                request.take(answers, rows)
-            self._pages.advance(table, request.tokens, stop, request.shares_prefix)
-            if request.done:
-                self.remove(request)
+        seconds, rows = time.perf_counter() - started, len(step.positions)
+        if mixed and replies:
+            self._pace(rows - len(replies), seconds)
+        elif self._speculation and not mixed:
+            self._speculation.record(rows, seconds)
+        first = 0
+        for request, run in runs.items():
+            self._finish(request, run, answers, range(first, first + run.wanted))
+            first += run.wanted
 
-    def _schedule(self) -> list[_Run]:
-        runs: list[_Run] = []
-        active = self.requests[:_MAX_RUNNING]
-        spare = self._step_rows() - len(active)  # each request has one row for certain
-        for index, request in enumerate(active):
-            table = request.table or self._admit(request)
-            if table is None:
-                break
-            stop = min(
-                len(request.tokens),
-                table.filled + 1 + max(spare, 0),
-                request.first_wanted + request.most_wanted,
-            )
-            if not self._reserve(table, stop, younger=active[index + 1 :]):
-                break
-            spare -= stop - table.filled - 1
-            runs.append(_Run(request, table, table.filled, stop))
-        return runs
+    def _admit(self) -> list[Request]:
+        """The requests that hold pages. One that finds no room keeps the younger ones waiting."""
+        active: list[Request] = []
+        places = self._parallel - sum(1 for request in self.requests if request.table)
+        for request in self.requests:
+            if not request.table and places:
+                fits = self._open(request, active)
+                places = places - bool(request.table) if fits else 0
+            if request.table:
+                active.append(request)
+        return active
 
-    def _step_rows(self) -> int:
-        if self._runner.stages == 1:
-            return MAX_STEP_ROWS
-        prompt = max(len(r.tokens) - (r.reused_tokens or 0) for r in self.requests)
-        return min(pipeline_chunk(prompt, self._runner.stages), MAX_STEP_ROWS)
-
-    def _admit(self, request: Request) -> PageTable | None:
-        table = self._pages.open(request.tokens, request.first_wanted * request.shares_prefix)
-        if not self._pages.has_room(table, len(request.tokens)):
-            self._pages.close(table)
-            return None
+    def _open(self, request: Request, older: list[Request]) -> bool:
+        """False if pages are short. It also waits while an older one computes a page of its own."""
+        pages, reusable = self.pages, request.first_wanted * request.shares_prefix
+        table = pages.open(request.tokens, reusable)
+        promised = sum(pages.missing(r.table, len(r.tokens)) for r in older if r.table)
+        fits = not older or pages.has_room(promised + pages.missing(table, len(request.tokens)))
+        end = table.filled + PAGE_POSITIONS
+        if not fits or (end <= reusable and any(_computes(r, request.tokens, end) for r in older)):
+            pages.close(table)
+            return fits
         if request.reused_tokens is None:
             request.reused_tokens = table.filled
         request.table = table
-        return table
-
-    def _reserve(self, table: PageTable, positions: int, younger: list[Request]) -> bool:
-        """The youngest requests give up their pages, so that the oldest always gets on."""
-        while not self._pages.reserve(table, positions):
-            if not younger:
-                return False
-            self._evict(younger.pop())
         return True
+
+    def _share_rows(self, active: list[Request], replies: int) -> dict[Request, int]:
+        """The rows of each prompt: a few for every one, and the rest for the oldest."""
+        rows = {request: 0 for request in active if _unread(request) > 1}
+        spare = min(self._prompt_rows(active, replies), MAX_STEP_ROWS - replies)
+        for most in (_LEAST_CHUNK, MAX_STEP_ROWS):
+            for request, given in rows.items():
+                rows[request] = min(_unread(request), most, given + spare)
+                spare -= rows[request] - given
+        return rows
+
+    def _prompt_rows(self, active: list[Request], replies: int) -> int:
+        if replies:
+            return self._rows_beside_replies
+        if self._runner.stages == 1:
+            return MAX_STEP_ROWS
+        prompt = max(len(request.tokens) - (request.reused_tokens or 0) for request in active)
+        return pipeline_chunk(prompt, self._runner.stages)
+
+    def _pace(self, prompt_rows: int, seconds: float) -> None:
+        if prompt_rows >= _LEAST_CHUNK:
+            chunks = int(prompt_rows * _LONGEST_PAUSE / max(seconds, 1e-6)) // _LEAST_CHUNK
+            self._rows_beside_replies = min(max(chunks, 2) * _LEAST_CHUNK, MAX_STEP_ROWS)
+
+    def _reserve(self, active: list[Request], rows: dict[Request, int]) -> dict[Request, Run]:
+        """The youngest requests give up their pages, so that the oldest always gets on."""
+        runs: dict[Request, Run] = {}
+        wanted_rows = 0
+        for request in active:
+            table, first_wanted = request.table, request.first_wanted
+            if table is None:
+                continue
+            start, most_wanted = table.filled, max(request.most_wanted - wanted_rows, 1)
+            stop = min(start + rows.get(request, 1), first_wanted + most_wanted)
+            if stop == start or not self._make_room(request, table, stop):
+                request.draft = []
+                continue
+            if request.draft and not self.pages.reserve(table, stop + len(request.draft)):
+                request.draft = []
+            wanted = max(stop - first_wanted, 0) + len(request.draft)
+            tokens = request.tokens[start:stop] + request.draft
+            runs[request] = Run(
+                table, start, tokens, wanted, request.temperature, request.candidates
+            )
+            wanted_rows += wanted
+        return runs
+
+    def _make_room(self, request: Request, table: PageTable, positions: int) -> bool:
+        while not self.pages.reserve(table, positions):
+            youngest = next(other for other in reversed(self.requests) if other.table)
+            if youngest is request:
+                return False
+            self._evict(youngest)
+        return True
+
+    def _finish(self, request: Request, run: Run, answers: Answers | None, rows: range) -> None:
+        try:
+            if answers and rows:
+                request.take(answers, rows)
+        except RequestFailed as error:
+            request.fail(error)
+        else:
+            filled = run.start + len(run.tokens)
+            if request.draft:
+                request.draft, filled = [], len(request.tokens) - 1
+                self.pages.trim(run.table, filled)
+            self.pages.advance(run.table, request.tokens, filled, request.shares_prefix)
+        if request.done:
+            self.remove(request)
 
     def _evict(self, request: Request) -> None:
         if request.table:
-            self._pages.close(request.table)
-            request.table = None
+            self.pages.close(request.table)
+            request.table, request.draft = None, []
+        if self._speculation:
+            self._speculation.forget(request)
 
 
-def _padded(tables: Sequence[list[int]]) -> Ints:
-    width = max(map(len, tables))
-    return np.array([table + [GONE] * (width - len(table)) for table in tables], np.int32)
+def _unread(request: Request) -> int:
+    """Its tokens whose keys and values are not stored yet."""
+    return len(request.tokens) - (request.table.filled if request.table else 0)
 
 
-def _build_step(runs: Sequence[_Run]) -> tuple[Step, list[range]]:
-    """The step, and which of its answers each run owns."""
-    positions: list[int] = []
-    sequences: list[int] = []
-    wanted: list[int] = []
-    temperatures: list[float] = []
-    answer_rows, candidates = [], 0
-    for index, (request, _, start, stop) in enumerate(runs):
-        positions += range(start, stop)
-        sequences += [index] * (stop - start)
-        count = max(stop - request.first_wanted, 0)
-        answer_rows.append(range(len(wanted), len(wanted) + count))
-        wanted += range(len(positions) - count, len(positions))
-        temperatures += [request.temperature] * count
-        candidates = max(candidates, request.candidates if count else 0)
-    pages = _padded([run.table.pages for run in runs])
-    windowed = runs[0].table.window_pages
-    step = Step(
-        np.array(positions, np.int32),
-        np.array(sequences, np.int32),
-        pages,
-        _padded([run.table.window_pages for run in runs]) if windowed else pages,
-        np.array(wanted, np.int32),
-        np.array(temperatures, np.float32),
-        candidates,
+def _computes(request: Request, tokens: list[int], end: int) -> bool:
+    """Whether it has yet to compute, and will then share, the first `end` of these tokens."""
+    return (
+        request.shares_prefix
+        and len(request.tokens) - _unread(request) < end
+        and request.tokens[:end] == tokens[:end]
     )
-    return step, answer_rows

@@ -46,6 +46,7 @@ def model_spec(checkpoint: Checkpoint, options: Options) -> ModelSpec:
         checkpoint.choosable,
         options.buffer_float_type or ("q80" if quantized else "f32"),
         options.kv_type,
+        options.kv_contexts,
     )
 
 

@@ -1,0 +1,182 @@
+"""A small model on the root, which guesses what the large one will write."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from dllama.engine.odds import Guess, HitRate
+from dllama.engine.options import Options
+from dllama.engine.pages import KvPages, PageTable
+from dllama.engine.requests import Answers, Continuation, Request, RequestFailed
+from dllama.engine.sampling import Sampler
+from dllama.engine.setup import open_model, runner_source
+from dllama.engine.steps import Embeddings, Run, build_step
+from dllama.errors import UsageError
+from dllama.formats.checkpoint import Checkpoint
+from dllama.graph.step import MAX_STEP_ROWS
+
+_ASSUMED = (0.3, 0.45, 0.6, 0.75, 0.92)  # by fifths of the draft model's own confidence
+_TRIAL_SHARE = 0.015  # of the time goes to finding out whether drafts have begun to pay
+_FEW_ROWS = 2
+
+
+@dataclass
+class _Sequence:
+    table: PageTable  # filled up to the confirmed tokens; guesses lie past that
+    sampler: Sampler
+    start: int = 0  # the position of the first guess
+    guesses: list[tuple[int, HitRate]] = field(default_factory=list)
+
+
+class DraftModel:
+    def __init__(self, name: str, target: Checkpoint, options: Options) -> None:
+        tokenizer = options.tokenizer if name.lower().endswith(".m") else None
+        alone = replace(options, workers=(), shares=None, tokenizer=tokenizer)
+        checkpoint = open_model(name, alone)
+        _check_vocabularies(checkpoint, target)
+        self._runner = runner_source(checkpoint, alone).start()
+        self._embeddings, self._pages = Embeddings(checkpoint), KvPages(self._runner.spec)
+        self._choosable = target.choosable
+        self._sequences: dict[Request, _Sequence] = {}
+        self._overall, self._rates = HitRate(0.7), [HitRate(assumed) for assumed in _ASSUMED]
+        self._seconds: deque[float] = deque(maxlen=8)  # of its latest steps of a row or two
+        self._trial_seconds = 0.0
+
+    @property
+    def hit_rate(self) -> float:
+        return self._overall.value
+
+    def earn(self, step_seconds: float) -> None:
+        self._trial_seconds = min(self._trial_seconds + _TRIAL_SHARE * step_seconds, step_seconds)
+
+    def guess(self, request: Continuation, tokens: float, costs: Sequence[float]) -> list[Guess]:
+        """Goes on while that speeds up a step of `tokens`, which takes `costs[guesses]`."""
+        costs = costs[: max(self._runner.spec.context - len(request.tokens) + 2, 0)]
+        if len(costs) < 2:
+            return []
+        if self._pays(tokens, 1.0, costs):
+            return self._draft(request, tokens, costs, least=1)
+        if self._trial_seconds <= 0:
+            return []
+        started = time.perf_counter()
+        guesses = self._draft(request, tokens, costs, least=2)  # the second times a plain step
+        self._trial_seconds -= time.perf_counter() - started
+        return guesses
+
+    def forget(self, request: Request) -> None:
+        if sequence := self._sequences.pop(request, None):
+            self._pages.close(sequence.table)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _pays(self, tokens: float, chance: float, costs: Sequence[float], spent: float = 0) -> bool:
+        """Whether some number of further guesses would give more tokens a second."""
+        speed, each = tokens / (costs[0] + spent), min(self._seconds, default=0.0)
+        for count, cost in enumerate(costs[1:5], 1):
+            chance *= self._overall.value
+            tokens += chance
+            if tokens / (cost + spent + count * each) > speed:
+                return True
+        return False
+
+    def _draft(
+        self, request: Continuation, tokens: float, costs: Sequence[float], least: int
+    ) -> list[Guess]:
+        text, sequence = list(request.tokens), self._resume(request)
+        guesses: list[Guess] = []
+        chance, start, spent = 1.0, sequence.table.filled, 0.0
+        while len(guesses) < len(costs) - 1 and (
+            answers := self._run(request, sequence, text, start)
+        ):
+            try:
+                token = answers.choose(0, sequence.sampler, text)
+            except RequestFailed:  # a broken draft model costs speed, and never a reply
+                token = self._choosable
+            if token >= self._choosable:
+                self._overall.record(False)
+                break
+            rate = self._rates[min(int(_confidence(answers, token, sequence.sampler) * 5), 4)]
+            chance *= rate.value
+            guesses.append(Guess(token, chance))
+            sequence.guesses.append((token, rate))
+            start, tokens = len(text), tokens + chance
+            text.append(token)
+            spent += min(self._seconds, default=0.0)
+            if len(guesses) >= least and not self._pays(
+                tokens, chance, costs[len(guesses) :], spent
+            ):
+                break
+        return guesses
+
+    def _resume(self, request: Continuation) -> _Sequence:
+        """Scores the last guesses, and keeps the keys and values of the right ones."""
+        tokens = request.tokens
+        if not (sequence := self._sequences.get(request)):
+            table = self._pages.open(tokens, len(tokens) - 1)
+            sequence = self._sequences[request] = _Sequence(table, request.sampler.twin())
+        right = 0
+        for (guess, rate), token in zip(sequence.guesses, tokens[sequence.start :], strict=False):
+            rate.record(guess == token)
+            self._overall.record(guess == token)
+            if guess != token:
+                break
+            right += 1
+        filled = sequence.table.filled
+        if sequence.guesses:  # the last of them was never run
+            filled = sequence.start + min(right, len(sequence.guesses) - 1)
+        filled = min(filled, len(tokens) - 1)  # the last token is run again if need be
+        self._pages.trim(sequence.table, filled)
+        self._pages.advance(sequence.table, tokens, filled, publish=True)
+        sequence.start, sequence.guesses = len(tokens), []
+        return sequence
+
+    def _run(
+        self, request: Request, sequence: _Sequence, text: list[int], start: int
+    ) -> Answers | None:
+        """The answer for the last position; None if the model cannot take this text."""
+        table, sampler, started = sequence.table, sequence.sampler, time.perf_counter()
+        if max(text[start:]) >= self._runner.spec.config.vocab:
+            return None
+        for first in range(start, len(text), MAX_STEP_ROWS):
+            stop = min(first + MAX_STEP_ROWS, len(text))
+            if not self._pages.reserve(table, stop):
+                self.forget(request)
+                self._overall.record(False)
+                return None
+            wanted, candidates = int(stop == len(text)), max(sampler.candidates, 2)
+            runs = [Run(table, first, text[first:stop], wanted, sampler.temperature, candidates)]
+            self._runner.submit(build_step(runs), self._embeddings.of(runs))
+            self._pages.advance(table, text, min(stop, sequence.start - 1), publish=True)
+        answers = Answers(self._runner)
+        if len(text) - start <= _FEW_ROWS:
+            self._seconds.append(time.perf_counter() - started)
+        return answers
+
+
+def _confidence(answers: Answers, token: int, sampler: Sampler) -> float:
+    found = answers.candidates
+    if not found:
+        return 0.0
+    logit = float(found.logits[0][found.ids[0] == token].max(initial=-math.inf))
+    return math.exp(min(logit / sampler.temperature - found.log_sum.item(0), 0))
+
+
+def _check_vocabularies(draft: Checkpoint, target: Checkpoint) -> None:
+    """Models of one family may differ in a few added tokens, which only costs some guesses."""
+    if draft.load_tokenizer and target.load_tokenizer:
+        ours, theirs = draft.tokenizer, target.tokenizer
+        sample = range(0, theirs.size, max(theirs.size // 1000, 1))
+        differing = sum(ours.token_bytes(token) != theirs.token_bytes(token) for token in sample)
+        if differing <= len(sample) // 50:
+            return
+    elif draft.choosable == target.choosable:
+        return
+    raise UsageError(
+        f"--draft-model {draft.name} has another vocabulary than {target.name}; "
+        "choose a small model of the same family"
+    )
