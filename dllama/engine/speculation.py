@@ -4,6 +4,7 @@ A step then samples each position as usual and keeps the tokens up to the first 
 reply is the one that it would have been, and only its speed depends on what happens here.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -57,6 +58,8 @@ class StepCosts:
             elif above := min((other for other in known if other > count), default=0):
                 share = (count - below) / (above - below)
                 costs.append(known[below] + share * (known[above] - known[below]))
+            elif count > 2 * below + 2:  # a wrong estimate costs little if drafts grow by stages
+                costs.append(math.inf)
             else:
                 each = max(self._row_seconds, _UNTRIED_ROW * known[below])
                 costs.append(known[below] + each * (count - below))
