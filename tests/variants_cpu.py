@@ -14,7 +14,8 @@ TUNED = {
     "aarch64": ("neon-dot", "neon"),
     "arm64": ("neon-dot", "neon"),
 }
-INSTRUCTION_SETS = (*TUNED.get(platform.machine(), ()), "portable")
+INSTRUCTION_SETS = []
+VARIANTS = {}
 
 
 @contextmanager
@@ -26,9 +27,15 @@ def forced(name):
         yield
 
 
-def make_program(name, graph):
+def make_program(name, graph, threads=3):
     with forced(name):
-        return CpuProgram(graph, threads=3)
+        return CpuProgram(graph, threads)
 
 
-VARIANTS = {f"cpu-{name}": partial(make_program, name) for name in INSTRUCTION_SETS}
+def restrict_to(*names):
+    INSTRUCTION_SETS[:] = names
+    VARIANTS.clear()
+    VARIANTS.update({f"cpu-{name}": partial(make_program, name) for name in names})
+
+
+restrict_to(*TUNED.get(platform.machine(), ()), "portable")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dllama.errors import DllamaError, UsageError
 from dllama.graph.blocks import FORMATS
 
+PATH = Path(__file__).with_name("libdllama_cpu.so")
 API_VERSION = 1
 MAX_PARTS = 3
 FORMAT_IDS = {name: index for index, name in enumerate(FORMATS)}
@@ -112,7 +113,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "dl_matrix_bytes": (c_size_t, [_ADDRESS, POINTER(Matrix)]),
     "dl_page_bytes": (c_size_t, [POINTER(Attention)]),
     "dl_load": (None, [_ADDRESS, POINTER(Matrix), c_int, c_int, c_int, _ADDRESS, ctypes.c_ssize_t]),
-    "dl_run": (c_int, [_ADDRESS, _ADDRESS, c_int, _ADDRESS]),
+    "dl_run": (c_int, [_ADDRESS, _ADDRESS, c_int, POINTER(Step)]),
     "dl_dequantize": (None, [_ADDRESS, c_int, _ADDRESS, c_size_t, _ADDRESS]),
     "dl_route": (
         c_int,
@@ -131,7 +132,7 @@ def core() -> ctypes.CDLL:
     """The library. ctypes releases the GIL around each call into it."""
     cure = "reinstall dllama, or run `python setup.py build_ext --inplace` in its source"
     try:
-        library = ctypes.CDLL(str(Path(__file__).with_name("libdllama_cpu.so")))
+        library = ctypes.CDLL(str(PATH))
     except OSError as error:
         raise DllamaError(f"The CPU kernels do not load ({error}): {cure}") from error
     if library.dl_api_version() != API_VERSION:
@@ -164,9 +165,9 @@ def supported_kernels() -> dict[str, Kernels]:
     return {kernels.name: kernels for kernels in found}
 
 
-def chosen_kernels() -> Kernels:
+def chosen_kernels(name: str | None = None) -> Kernels:
     supported = supported_kernels()
-    name = os.environ.get("DLLAMA_CPU_ISA", "").strip().lower() or next(iter(supported))
+    name = name or os.environ.get("DLLAMA_CPU_ISA", "").strip().lower() or next(iter(supported))
     if name not in supported:
         fault = "this CPU cannot run" if name in INSTRUCTION_SETS else "there is no instruction set"
         raise UsageError(f"DLLAMA_CPU_ISA: {fault} {name!r}; use one of {', '.join(supported)}")

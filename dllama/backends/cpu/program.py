@@ -1,6 +1,5 @@
 """A graph on the CPU: compiled once, then one native call a segment."""
 
-import ctypes
 import weakref
 from collections import defaultdict
 
@@ -18,8 +17,8 @@ from dllama.graph.step import MAX_CANDIDATES, MAX_STEP_ROWS, Candidates, Routing
 class CpuProgram:
     """Implements `Program`. The calling thread is one of the `threads` that compute."""
 
-    def __init__(self, graph: Graph, threads: int) -> None:
-        kernels = chosen_kernels()
+    def __init__(self, graph: Graph, threads: int, isa: str | None = None) -> None:
+        kernels = chosen_kernels(isa)
         self.device = f"cpu ({kernels.name}, {threads} thread{'s' * (threads != 1)})"
         self._machine = open_machine(kernels, threads, int8=graph.activations == "q80")
         self._stop_threads = weakref.finalize(self, core().dl_close, self._machine)
@@ -85,7 +84,7 @@ class CpuProgram:
             weights = np.ascontiguousarray(routing.weights, np.float32)
             step.routed_experts, step.routed_weights = address(experts), address(weights)
         self._output = native.output
-        check(core().dl_run(self._machine, native.ops, len(native.ops), ctypes.byref(step)))
+        check(core().dl_run(self._machine, native.ops, len(native.ops), step))
 
     def collect(self) -> Floats:
         return self._output[: self._step.rows]

@@ -26,7 +26,7 @@ typedef struct {
 struct Pool {
     Task *task;
     const void *job;
-    int threads, started;
+    int threads, started, generation;
     _Alignas(APART) atomic_int unfinished;
     _Alignas(APART) atomic_int sleepers;
     atomic_bool closing;
@@ -34,6 +34,12 @@ struct Pool {
     pthread_cond_t wake;
     Worker workers[];
 };
+
+// A forked child has none of the threads, and perhaps a locked mutex. It computes alone.
+static int generation;
+static void count_fork(void) { generation++; }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+static bool is_inherited(const Pool *pool) { return pool->generation != generation; }
 
 double seconds_now(void) {
     struct timespec now;
@@ -111,7 +117,7 @@ static void wake_all(Pool *pool) {
 }
 
 void pool_run(Pool *pool, Task *task, const void *job, int count) {
-    if (count <= 1 || pool->threads == 1) {
+    if (count <= 1 || pool->threads == 1 || is_inherited(pool)) {
         for (int index = 0; index < count; index++) task(job, index, 0);
         return;
     }
@@ -135,6 +141,7 @@ Pool *pool_open(int threads) {
     if (posix_memalign(&memory, APART, bytes)) return NULL;
     Pool *pool = memset(memory, 0, bytes);
     pool->threads = threads;
+    pool->generation = generation;
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);
 
@@ -160,10 +167,12 @@ Pool *pool_open(int threads) {
 }
 
 void pool_close(Pool *pool) {
-    atomic_store(&pool->closing, true);
-    wake_all(pool);
-    for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->mutex);
+    if (!is_inherited(pool)) {
+        atomic_store(&pool->closing, true);
+        wake_all(pool);
+        for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
+        pthread_cond_destroy(&pool->wake);
+        pthread_mutex_destroy(&pool->mutex);
+    }
     free(pool);
 }

@@ -8,7 +8,9 @@
 
 #include "../kernels.h"
 
+#ifndef UNROLLED // a sanitized build does without, to compile in good time
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define NOINLINE static __attribute__((noinline))
 
 enum { VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };

@@ -1,0 +1,57 @@
+# Runs the CPU tests against other builds of the C core. Needs Linux on x86-64.
+#   make sanitize   under AddressSanitizer and UBSan
+#   make arm        cross-compiled, under qemu-aarch64
+#   make clang      built with Clang, warnings as errors
+PYTHON ?= python3
+ROOT := $(abspath ../..)
+NATIVE := $(ROOT)/dllama/backends/cpu/native
+BUILD := $(ROOT)/build/native
+SOURCES := $(patsubst $(NATIVE)/%,%,$(wildcard $(NATIVE)/*.c $(NATIVE)/isa/*.c))
+HEADERS := $(wildcard $(NATIVE)/*.h $(NATIVE)/*/*.h *.h)
+FLAGS := -std=gnu11 -ffp-contract=off -fno-math-errno -fvisibility=hidden -fPIC -pthread \
+	-Wall -Wextra -Wno-unused-parameter -Wno-psabi -Werror
+MAKEFLAGS += --jobs=2
+
+sanitize_CC := gcc -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
+	-fno-sanitize-address-use-after-scope -DUNROLLED=
+arm_CC := aarch64-linux-gnu-gcc -O3
+clang_CC := clang -O3
+
+INTERPRETER := $(if $(findstring /,$(PYTHON)),$(firstword $(wildcard $(abspath $(PYTHON)) $(ROOT)/$(PYTHON)) $(PYTHON)),$(PYTHON))
+PYTEST := $(INTERPRETER) -m pytest -q -p no:cacheprovider -m "not slow"
+IN_ROOT := cd $(ROOT) && PYTHONPATH=tests/native:tests
+PARITY := tests/test_ops.py tests/test_cpu_kernels.py
+
+.PHONY: sanitize arm clang cortex-a76 cortex-a72
+
+# The interpreter leaks by design. Output is not captured, or a report would die with the process.
+sanitize: $(BUILD)/sanitize/library.so
+	$(IN_ROOT) LIBRARY=$< ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		$(PYTEST) -p other_build -s $(PARITY) -k cpu
+
+clang: $(BUILD)/clang/library.so
+	$(IN_ROOT) LIBRARY=$< $(PYTEST) -p other_build $(PARITY) -k cpu
+
+arm: cortex-a76 cortex-a72
+
+cortex-a76: KERNELS := neon-dot
+cortex-a72: KERNELS := neon
+cortex-a76 cortex-a72: $(BUILD)/arm/library.so $(BUILD)/arm/relay
+	$(IN_ROOT) KERNELS=$(KERNELS) \
+		RELAY="qemu-aarch64 -cpu $@ -L /usr/aarch64-linux-gnu $(BUILD)/arm/relay $<" \
+		$(PYTEST) -p emulated $(PARITY) -k cpu
+
+$(BUILD)/arm/relay: relay.c
+	@mkdir -p $(@D)
+	$(arm_CC) $(FLAGS) $< -o $@ -ldl
+
+define LIBRARY_RULES
+$(BUILD)/$(1)/%.o: $(NATIVE)/%.c $(HEADERS) Makefile
+	@mkdir -p $$(@D)
+	@$($(1)_CC) $(FLAGS) -c $$< -o $$@
+
+$(BUILD)/$(1)/library.so: $(SOURCES:%.c=$(BUILD)/$(1)/%.o)
+	@$($(1)_CC) $(FLAGS) -shared $$^ -o $$@ -lm
+endef
+$(foreach build,sanitize arm clang,$(eval $(call LIBRARY_RULES,$(build))))
