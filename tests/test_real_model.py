@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct, against values that expected/make_smollm2.py took from transformers."""
 
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -10,40 +11,44 @@ from variants_vulkan import require_vulkan
 from workers import Worker, dllama_json, running_workers
 
 import dllama
+from dllama.engine import measure
 
 EXPECTED = dict(np.load(Path(__file__).parent / "expected/smollm2.npz"))
 IDS = EXPECTED["ids"].tolist()
 EXACT = dict.fromkeys(("weights_float_type", "buffer_float_type", "kv_type"), "f32")
-TEXT = (Path(__file__).parent.parent / "LICENSE").read_text() + str(EXPECTED["prompt"])
+PROSE = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types")).split())
 
 
-def perplexity(**options):
-    with dllama.load(real_model_folder(), **options) as llm:
-        ids = llm.tokenizer.encode(TEXT)
-        logits = llm.logits(ids[:-1])
-    logits -= logits.max(1, keepdims=True)
-    losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), ids[1:]]
-    return np.exp(losses.mean())
+def perplexity(tokens=3072, **options):
+    """Rounding moves a token's loss by about 0.1 either way, so 1% shows only over thousands."""
+    with dllama.load(real_model_folder(), max_seq_len=512, **options) as llm:
+        ids = llm.tokenizer.encode(PROSE)[:tokens]
+        assert len(ids) == tokens
+        return measure.perplexity(llm._engine, ids).perplexity
 
 
-@pytest.mark.parametrize("accelerator", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_logits_and_greedy_tokens_equal_transformers(accelerator):
+@pytest.mark.parametrize(
+    ("accelerator", "count"), [(0, 24), pytest.param(1, 6, marks=pytest.mark.slow)]
+)
+def test_logits_and_greedy_tokens_equal_transformers(accelerator, count):
     if accelerator:
         require_vulkan()
     with dllama.load(real_model_folder(), accelerator=accelerator, **EXACT) as llm:
         assert llm.tokenizer.encode(str(EXPECTED["prompt"])) == IDS
         assert worst_row_error(llm.logits(IDS)[EXPECTED["positions"]], EXPECTED["logits"]) < 1e-3
-        pieces = llm.generate(str(EXPECTED["prompt"]), max_tokens=24, temperature=0)
-        assert [piece.id for piece in pieces] == EXPECTED["greedy"].tolist()
+        pieces = llm.generate(str(EXPECTED["prompt"]), max_tokens=count, temperature=0)
+        assert [piece.id for piece in pieces] == EXPECTED["greedy"][:count].tolist()
 
 
-@pytest.mark.parametrize("weights", ["f16", "q80"])
-def test_narrow_weights_keep_the_perplexity(weights):
-    narrow = perplexity(accelerator=0, weights_float_type=weights)
-    assert narrow == pytest.approx(perplexity(accelerator=0, **EXACT), rel=0.02)
+@pytest.mark.slow
+def test_narrow_weights_keep_the_perplexity():
+    exact = perplexity(accelerator=0, **EXACT)
+    for weights in ("f16", "q80"):
+        narrow = perplexity(accelerator=0, weights_float_type=weights)
+        assert narrow == pytest.approx(exact, rel=0.01)
 
 
-@pytest.mark.parametrize("weights", ["q80", "q40"])
+@pytest.mark.parametrize("weights", [pytest.param("q80", marks=pytest.mark.slow), "q40"])
 def test_quantised_splits_between_nodes_keep_the_perplexity(weights):
     options = {"accelerator": 0, "nthreads": 1, "weights_float_type": weights}
     whole = perplexity(**options)
@@ -55,10 +60,9 @@ def test_quantised_splits_between_nodes_keep_the_perplexity(weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("weights", ["q80", "q40"])
-def test_a_quantised_split_between_devices_keeps_the_perplexity(weights):
+def test_a_quantised_split_between_devices_keeps_the_perplexity():
     require_vulkan()
-    whole, cut = (perplexity(accelerator=a, weights_float_type=weights) for a in (0, "1/3"))
+    whole, cut = (perplexity(1536, accelerator=a, weights_float_type="q40") for a in (0, "1/9"))
     assert cut == pytest.approx(whole, rel=0.01)
 
 

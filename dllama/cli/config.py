@@ -11,7 +11,7 @@ from dllama.errors import UsageError
 from dllama.text.files import read_text
 
 _VERSION = 1
-_PATH_FLAGS = {"--model", "--tokenizer", "--key-file", "--prompt-file", "--file", "--chat-template"}
+_PATH_ENDINGS = ("model", "tokenizer", "file", "template")
 
 
 def config_flags(path: str, parser: argparse.ArgumentParser) -> list[str]:
@@ -38,7 +38,7 @@ def config_flags(path: str, parser: argparse.ArgumentParser) -> list[str]:
         elif action.nargs == "+":
             items = value if isinstance(value, list) else str(value).split()
             flags += [flag, *map(str, items)] if items else []
-        elif flag in _PATH_FLAGS:
+        elif flag.endswith(_PATH_ENDINGS):
             beside = Path(path).parent / Path(str(value)).expanduser()
             flags.append(f"{flag}={beside if beside.exists() else value}")
         else:

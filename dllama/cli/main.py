@@ -67,13 +67,17 @@ def run(arguments: Sequence[str]) -> None:
     command.run(parser.parse_args(flags))
 
 
-def main() -> NoReturn:
+def _prepare_process() -> None:
     # NumPy's BLAS would start a spinning thread per core, and no tuned path uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(50_000)  # imports and headers make many objects, and no garbage
     logger = logging.getLogger("dllama")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
+
+
+def main() -> NoReturn:
+    _prepare_process()
     try:
         run(sys.argv[1:])
         sys.stdout.flush()
