@@ -1,13 +1,12 @@
 import argparse
 import signal
-import socket
 import sys
 from contextlib import ExitStack, closing
 
 from dllama.cli import flags, report
 from dllama.cluster.keys import ClusterKey
 from dllama.cluster.options import DEFAULT_PORT, is_loopback, join_address
-from dllama.cluster.sockets import Listener
+from dllama.cluster.sockets import Listener, resolve
 from dllama.cluster.worker import serve
 from dllama.errors import UsageError
 from dllama.node.devices import Devices
@@ -58,8 +57,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _resolve(host: str) -> str:
-    try:
-        found = socket.getaddrinfo(host.strip().strip("[]"), None)
-    except (OSError, UnicodeError):
-        raise UsageError(f"--host {host} is not an address or a known name") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    if not (found := resolve(host)):
+        raise UsageError(f"--host {host} is not an address or a known name")
+    return found[0]

@@ -1,4 +1,4 @@
-"""Steps, candidates and activations, to and from their form on the wire."""
+"""Steps and candidates, to and from their form on the wire."""
 
 from typing import TypeVar
 
@@ -7,14 +7,10 @@ from numpy.typing import NDArray
 
 from dllama.cluster.messages import ProtocolError, Result, Run
 from dllama.graph.blocks import Floats
-from dllama.graph.ops import FloatType
 from dllama.graph.shard import Span
 from dllama.graph.step import Candidates, Step
 
 Scalar = TypeVar("Scalar", bound=np.generic)
-_BLOCK = 32
-# Values are stored relative to their block's largest, whose scale is f32: nothing overflows.
-_CODES = {"f16": (np.float16, 32768.0), "q80": (np.int8, 127.0)}
 
 
 def as_array(
@@ -27,28 +23,6 @@ def as_array(
     if len(data) != row_bytes * columns:
         raise ProtocolError(f"an array has {len(data)} bytes, not {row_bytes * columns}")
     return np.frombuffer(data, kind).reshape(rows, columns)
-
-
-def pack_values(x: Floats, kind: FloatType) -> bytes:
-    if kind == "f32" or x.size % _BLOCK:
-        return x.tobytes()
-    code, largest = _CODES[kind]
-    blocks = x.reshape(-1, _BLOCK)
-    scales = np.maximum(np.abs(blocks).max(1, keepdims=True), 1e-30) / np.float32(largest)
-    with np.errstate(invalid="ignore"):  # a NaN travels in its block's scale
-        scaled = blocks / scales
-        codes = (np.rint(scaled, out=scaled) if kind == "q80" else scaled).astype(code)
-    return b"".join((scales.data, codes.data))
-
-
-def unpack_values(data: bytes, kind: FloatType, rows: int, width: int) -> Floats:
-    if kind == "f32" or rows * width % _BLOCK:
-        return as_array(data, np.float32, rows, width)
-    blocks = rows * width // _BLOCK
-    scales = as_array(data[: 4 * blocks], np.float32, blocks, 1)
-    values = as_array(data[4 * blocks :], _CODES[kind][0], blocks, _BLOCK).astype(np.float32)
-    values *= scales
-    return values.reshape(rows, width)
 
 
 def run_message(step: Step, x: Floats) -> Run:

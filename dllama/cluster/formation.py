@@ -1,12 +1,16 @@
 """Forms a cluster: claims the workers, plans and loads. After a loss, does it again."""
 
 import logging
+import secrets
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from dllama import storage
-from dllama.cluster.messages import Offer
+from dllama.cluster.messages import Offer, Session
 from dllama.cluster.options import ClusterOptions
 from dllama.cluster.root import Root
 from dllama.cluster.root_mesh import RootMesh
@@ -16,11 +20,11 @@ from dllama.formats.checkpoint import Checkpoint
 from dllama.models.decoder import ModelSpec
 from dllama.node.devices import Devices
 from dllama.node.runner import ROOT
-from dllama.plan.choose import Plan, Planner, fit_context, shortest_useful
+from dllama.plan.choose import Plan, Planner, fit_context, least_wanted
 from dllama.plan.cut import cut_model, is_empty
 
 log = logging.getLogger(__name__)
-_MAX_ATTEMPTS = 4
+_MAX_ATTEMPTS = 4  # and one more for each worker, which may have to be left out
 _RETURN_CHECK_SECONDS, _RETURN_WAIT_SECONDS = 10.0, 0.25
 
 
@@ -33,57 +37,72 @@ class Decision:
     planner: Planner | None  # None where nothing had to be measured
 
 
+def _addresses(options: ClusterOptions) -> Sequence[str]:
+    if options.addresses is None:
+        from dllama.cluster.discovery import find_workers
+
+        return find_workers()
+    # Where the order says nothing, another order must not mean other shards and a new upload.
+    return options.addresses if options.split or options.shares else sorted(options.addresses)
+
+
 class Formation:
     def __init__(
         self, checkpoint: Checkpoint, spec: ModelSpec, devices: Devices, options: ClusterOptions
     ) -> None:
         self._checkpoint, self._spec = checkpoint, spec
         self._devices, self._options = devices, options
-        if options.addresses is None:
-            from dllama.cluster.discovery import find_workers
-
-            self._addresses = find_workers()
-        else:
-            self._addresses = options.addresses
+        self._addresses = _addresses(options)
+        self._session = Session(secrets.token_bytes(16), 0)
         self._absent: list[str] = []
         self._formed = False  # until then, an absent worker is the user's to fix
-        self._checked_for_returns = 0.0
+        self._loaded = False  # from then on, requests count on the context
+        self._check_interval, self._next_check = _RETURN_CHECK_SECONDS, 0.0
 
     def start(self) -> Root:
-        loss = None
-        for _ in range(_MAX_ATTEMPTS):
+        loss, unlinked = None, set[str]()
+        for _ in range(attempts := _MAX_ATTEMPTS + len(self._addresses)):
             try:
-                return self._form()
+                return self._form(unlinked)
             except WorkerLost as error:
+                if not self._formed:
+                    raise DllamaError(str(error)) from None
                 log.warning("%s; recovering", loss := error)
             except DllamaError as error:
                 if loss:
                     raise DllamaError(f"{loss}, and without it {error}") from None
                 raise
-        raise DllamaError(f"{loss}; giving up after {_MAX_ATTEMPTS} attempts")
+        raise DllamaError(f"{loss}; giving up after {attempts} attempts")
 
     def preview(self) -> Decision:
         """What `start` would decide, with everything measured. No weights travel."""
         with closing(self._open_mesh()) as mesh:
-            self._gather(mesh)
+            self._gather(mesh, set())
             return self._decide(mesh, always_measure=True)
 
     def has_returned_worker(self) -> bool:
         """Cheap enough to ask between requests."""
-        if not self._absent or time.monotonic() < self._checked_for_returns + _RETURN_CHECK_SECONDS:
+        if not self._absent or time.monotonic() < self._next_check:
             return False
-        self._checked_for_returns = time.monotonic()
+        self._next_check = time.monotonic() + self._check_interval
         with closing(self._open_mesh()) as mesh:
-            return len(mesh.gather(self._absent, _RETURN_WAIT_SECONDS)) < len(self._absent)
+            mesh.gather(self._absent, self._new_session(), _RETURN_WAIT_SECONDS)
+        if mesh.addresses:
+            self._check_interval *= 2  # in case it answers the root, and then fails to join again
+        return bool(mesh.addresses)
+
+    def _new_session(self) -> Session:
+        self._session = replace(self._session, attempt=self._session.attempt + 1)
+        return self._session
 
     def _open_mesh(self) -> RootMesh:
         return RootMesh(self._options.key, self._options.timeout)
 
-    def _form(self) -> Root:
+    def _form(self, unlinked: set[str]) -> Root:
         owner: RootMesh | Root
         owner = mesh = self._open_mesh()
         try:
-            self._gather(mesh)
+            self._gather(mesh, unlinked)
             decision = self._decide(mesh, always_measure=False)
             shards = dict(
                 enumerate(cut_model(decision.spec, decision.plan.split, decision.plan.shares))
@@ -98,18 +117,27 @@ class Formation:
         except BaseException:
             owner.close()
             raise
-        self._spec = decision.spec  # a later plan never lengthens the context
+        if not self._loaded:
+            self._spec, self._loaded = decision.spec, True
         return root
 
-    def _gather(self, mesh: RootMesh) -> None:
-        absent = mesh.gather(self._addresses, self._options.timeout / 2)
+    def _gather(self, mesh: RootMesh, unlinked: set[str]) -> None:
+        """A worker that its peers cannot reach is added to `unlinked`, and not called again."""
+        called = [address for address in self._addresses if address not in unlinked]
+        absent = mesh.gather(called, self._new_session(), self._options.timeout / 2, self._formed)
         for address, reason in absent.items():
             if not self._formed:
                 raise DllamaError(f"worker {address} {reason}")
             log.warning("Going on without worker %s.", address)
-        self._formed, self._absent = True, list(absent)
-        self._checked_for_returns = time.monotonic()
-        mesh.join()
+        try:
+            mesh.join()
+        except WorkerLost as loss:
+            unlinked.add(loss.address)
+            raise
+        self._formed, self._absent = True, [*absent, *unlinked]
+        if not self._absent:
+            self._check_interval = _RETURN_CHECK_SECONDS
+        self._next_check = time.monotonic() + self._check_interval
 
     def _decide(self, mesh: RootMesh, always_measure: bool) -> Decision:
         options, names = self._options, [ROOT, *mesh.addresses]
@@ -118,7 +146,7 @@ class Formation:
         plan = Plan("tensor", (1.0,)) if len(names) == 1 else None
         if options.split and not self._absent:
             plan = Plan(options.split, shares or (1 / len(names),) * len(names))
-        spec = self._spec if options.fixed_context else shortest_useful(self._spec)
+        spec = least_wanted(self._spec, options.fixed_context or self._loaded)
         measure = always_measure or plan is None
         offers = collect_offers(mesh, self._devices, spec, measure)
         planner = Planner(spec, survey(mesh, offers)) if measure else None

@@ -9,8 +9,7 @@ from typing import TypeVar
 
 import zmq
 
-from dllama.cluster import messages
-from dllama.cluster.messages import Alive, Message, Ping, Pong, ProtocolError
+from dllama.cluster.messages import Alive, Data, Message, Ping, Pong, ProtocolError, encode
 from dllama.cluster.sockets import Connection
 from dllama.plan.choose import Link
 
@@ -28,29 +27,48 @@ class Mesh(ABC):
         self._poller = zmq.Poller()
 
     @abstractmethod
-    def pump(self, wait_ms: int = TICK_MS) -> None:
-        """Takes in what has arrived. Raises if a node of the run is lost or has failed."""
+    def pump(self, wait_ms: int = TICK_MS) -> bool:
+        """Takes in what has arrived, if anything. Raises if a node of the run is lost or failed."""
+
+    @abstractmethod
+    def blame(self, rank: int, problem: object) -> ProtocolError:
+        """The error for a bad message from that node."""
+
+    @abstractmethod
+    def _take_in_soon(self, rank: int) -> bool:
+        """The quick way to one message: watches only the socket on which that node's come."""
 
     @abstractmethod
     def _transmit(self, rank: int, raw: bytes) -> None: ...
 
     def send(self, ranks: int | Collection[int], message: Message) -> None:
-        raw = messages.encode(message)
+        raw = encode(message)
         for rank in (ranks,) if isinstance(ranks, int) else ranks:
-            self.bytes_sent += len(raw)
             self._transmit(rank, raw)
+            self.bytes_sent += len(raw)
+
+    def receive_any(self, *ranks: int) -> tuple[int, Message]:
+        """Waits for as long as every node lives."""
+        expected_soon = True
+        while True:
+            for rank in ranks:
+                if inbox := self._inboxes[rank]:
+                    return rank, inbox.popleft()
+            expected_soon = expected_soon and self._take_in_soon(ranks[0])
+            if not expected_soon:
+                self.pump()
 
     def receive(self, rank: int, kind: type[M]) -> M:
-        """Waits for as long as every node lives."""
-        while not self._inboxes[rank]:
-            self.pump()
-        message = self._inboxes[rank].popleft()
+        message = self.receive_any(rank)[1]
         if not isinstance(message, kind):
-            raise ProtocolError(f"{type(message).__name__} came where {kind.__name__} was due")
+            raise self.blame(rank, f"{type(message).__name__} came where {kind.__name__} was due")
         return message
 
-    def take(self, rank: int) -> Message | None:
-        return self._inboxes[rank].popleft() if self._inboxes[rank] else None
+    def receive_data(self, rank: int, size: int) -> bytes:
+        data = self.receive(rank, Data).data
+        if len(data) != size:
+            raise self.blame(rank, f"an array has {len(data)} bytes, not {size}")
+        return data
 
     def measure_link(self, rank: int) -> Link:
         def round_trip(padding: int) -> float:
@@ -60,7 +78,7 @@ class Mesh(ABC):
             return time.perf_counter() - started
 
         small = statistics.median(round_trip(0) for _ in range(_PINGS))
-        large = min(round_trip(_PROBE_BYTES) for _ in range(2))  # the first opens TCP's window
+        large = min(round_trip(_PROBE_BYTES) for _ in range(3))  # the first opens TCP's window
         return Link(small / 2, _PROBE_BYTES / max(large - small, 1e-4))
 
     def disconnect(self, rank: int, linger_ms: int = 0) -> None:
@@ -71,9 +89,10 @@ class Mesh(ABC):
         connection.close(linger_ms)
 
     def _deliver(self, rank: int, message: Message) -> None:
+        inbox = self._inboxes[rank]
         if isinstance(message, Ping):
             self.send(rank, Pong())
-        elif len(self._inboxes[rank]) >= _MAX_QUEUED:
-            raise ProtocolError("too many messages came out of order")
+        elif len(inbox) >= _MAX_QUEUED:
+            raise self.blame(rank, "too many messages came out of order")
         elif not isinstance(message, Alive):
-            self._inboxes[rank].append(message)
+            inbox.append(message)

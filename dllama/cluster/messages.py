@@ -1,5 +1,6 @@
 """Everything that nodes say to each other, as MessagePack. docs/cluster.md gives the order."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -15,9 +16,12 @@ from dllama.node.runner import Usage
 from dllama.plan.choose import Capacity, Link, Speed
 
 PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 80 << 20  # to a worker: a full step of a model 32,768 wide, and its tables
+BUSY = "is busy with another root"
 ROOT_RANK = 0
 Rank = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 Numbers = Annotated[list[int], Meta(max_length=MAX_STEP_ROWS)]
+Tables = Annotated[list[list[int]], Meta(max_length=MAX_STEP_ROWS)]
 
 
 class ProtocolError(DllamaError):
@@ -28,10 +32,18 @@ class _Message(Struct, tag=True):
     pass
 
 
+class Session(Struct, frozen=True):
+    secret: bytes  # a root's own: its workers know it, and each other, by this
+    attempt: int  # rises each time that the root forms its cluster
+
+
 # Hello's `version` and Refused keep their form for ever, so that any two releases can disagree.
-class Hello(_Message):
+class _AnyHello(_Message, tag="Hello"):
     version: int
-    session: bytes = b""  # a secret of this run, by which workers know each other
+
+
+class Hello(_AnyHello, tag="Hello"):
+    session: Session
 
 
 class Refused(_Message):
@@ -48,10 +60,11 @@ class Join(_Message):
 
     rank: Rank
     addresses: Annotated[list[str], Meta(max_length=MAX_WORKERS)]
+    timeout: Annotated[float, Meta(ge=1, le=3600)]
 
 
 class PeerHello(_Message):
-    session: bytes
+    session: Session
     rank: Rank
 
 
@@ -63,6 +76,7 @@ class Describe(_Message):
 class Offer(_Message):
     capacity: Capacity
     speed: Speed | None
+    stall: float  # seconds for which other programs make the node late
     resident_bytes: int
 
 
@@ -112,8 +126,8 @@ class Loaded(_Message):
 class Run(_Message):
     positions: Numbers
     sequences: Numbers
-    pages: list[list[int]]
-    window_pages: list[list[int]]
+    pages: Tables
+    window_pages: Tables
     wanted: Numbers
     temperatures: list[Annotated[float, Meta(ge=1e-6, le=1e6)]]
     candidates: Annotated[int, Meta(ge=0, le=MAX_CANDIDATES)]
@@ -182,10 +196,30 @@ Message = (
 )
 encode = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
-def decode(raw: bytes) -> Message:
+def reason_for(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "the CPU ran out of memory"
+    return str(error) or type(error).__name__
+
+
+def decode(raw: bytes, limit: int | None = None) -> Message:
+    if limit and len(raw) > limit:
+        raise ProtocolError(f"a message of {len(raw)} bytes is over the limit of {limit}")
     try:
         return _decoder.decode(raw)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except _UNREADABLE as error:
         raise ProtocolError(f"malformed message: {str(error)[:200]}") from None
+
+
+def check_version(raw: bytes) -> None:
+    """Refuses the Hello of another version, whatever else it holds."""
+    with suppress(*_UNREADABLE):
+        version = msgspec.msgpack.decode(raw, type=_AnyHello).version
+        if version != PROTOCOL_VERSION:
+            raise ProtocolError(
+                f"speaks protocol version {PROTOCOL_VERSION} and the root version {version}; "
+                "install the same dllama on both"
+            )

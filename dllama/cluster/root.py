@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from dllama.cluster import arrays, checks
 from dllama.cluster import messages as m
 from dllama.cluster.exchange import Exchange
-from dllama.cluster.messages import ROOT_RANK
-from dllama.cluster.root_mesh import RootMesh
-from dllama.errors import WorkerLost
+from dllama.cluster.messages import ROOT_RANK, ProtocolError
+from dllama.cluster.root_mesh import RootMesh, WorkerFailed
+from dllama.errors import DllamaError, UsageError, WorkerLost
 from dllama.formats.checkpoint import Checkpoint
 from dllama.graph.blocks import Floats
 from dllama.graph.shard import Shard
@@ -28,6 +28,8 @@ from dllama.node.runner import ROOT, Usage
 from dllama.plan.footprint import footprint
 from dllama.progress import progress
 
+_REQUESTS_PER_PIECE = 8  # of each worker, served between two pieces of the root's own
+
 
 class Root:
     def __init__(self, mesh: RootMesh, spec: ModelSpec, shards: Mapping[int, Shard]) -> None:
@@ -40,11 +42,13 @@ class Root:
         self._workers = [rank for rank in shards if rank != ROOT_RANK]
         self._first = [rank for rank in self._groups[0] if rank != ROOT_RANK]
         self._last = [rank for rank in self._groups[-1] if rank != ROOT_RANK]
-        self._exchange = Exchange(mesh, self._groups[0], ROOT_RANK, spec.activations)
+        self._exchange = Exchange(mesh, self._groups[0], ROOT_RANK, spec)
         self._in_flight: deque[tuple[Step, Candidates | None]] = deque()
         self._wanted = 0
         self._stepping_seconds = 0.0
         self.stages = len(groups)
+        # A root that meets its workers must read a step's results before the next one's sums.
+        self._ahead = 0 if ROOT_RANK in shards and self._first else self.stages
         self.node: Node | None = None
         self.holdings: dict[str, list[Holding]] = {}
         self.weight_bytes_sent = 0
@@ -60,11 +64,15 @@ class Root:
 
                 def advance_and_serve(amount: int) -> None:
                     advance(amount)
-                    for _ in range(8):
-                        mesh.pump(0)
+                    for _ in range(_REQUESTS_PER_PIECE):
+                        if not mesh.pump(0):
+                            break
 
-                self.node = automatic.settle(devices, spec, own).open_node(spec, own)
-                load_node(self.node, checkpoint, advance_and_serve)
+                try:
+                    self.node = automatic.settle(devices, spec, own).open_node(spec, own)
+                    load_node(self.node, checkpoint, advance_and_serve)
+                except (DllamaError, MemoryError) as error:
+                    raise _attributed(error) from None
                 self.holdings[ROOT] = self.node.holdings
             for rank in self._workers:
                 self.holdings[self._name(rank)] = mesh.receive(rank, m.Loaded).holdings
@@ -73,13 +81,18 @@ class Root:
 
     def submit(self, step: Step, x: Floats) -> None:
         started = time.perf_counter()
-        if len(self._in_flight) > self.stages:
+        if len(self._in_flight) > self._ahead:
             self._finish_oldest()
+        while self._in_flight and self._mesh.pump(0):  # to hear of a loss before more long work
+            pass
         if self._first:
             self._mesh.send(self._first, arrays.run_message(step, x))
         result = None
         if self.node:
-            result = self.node.run(step, x, self._exchange if self._first else None)
+            try:
+                result = self.node.run(step, x, self._exchange if self._first else None)
+            except (DllamaError, MemoryError) as error:
+                raise _attributed(error) from None
             if self.stages > 1 and isinstance(result, np.ndarray):
                 self._mesh.send(self._groups[1], arrays.run_message(step, result))
         self._in_flight.append((step, result if isinstance(result, Candidates) else None))
@@ -97,7 +110,7 @@ class Root:
         self._mesh.send(holders.keys() - {ROOT_RANK}, m.GetLogits())
         parts = [self.node.logits()] if self.node and holders.pop(ROOT_RANK, 0) else []
         for rank, width in holders.items():
-            data = self._mesh.receive(rank, m.Data).data
+            data = self._mesh.receive_data(rank, 4 * self._wanted * width)
             parts.append(arrays.as_array(data, np.float32, self._wanted, width))
         return np.hstack(parts)
 
@@ -145,7 +158,10 @@ class Root:
                 loaded[rank] = message.done
                 return
             tensor = checkpoint.tensors.get(message.piece.name)
-            checks.check_piece(self.spec, tensor.shape if tensor else None, message.piece)
+            try:
+                checks.check_piece(self.spec, tensor.shape if tensor else None, message.piece)
+            except ProtocolError as error:
+                raise self._mesh.blame(rank, error) from None
             for rows in read_pieces(checkpoint, [message.piece]):
                 self._mesh.send(rank, m.Data(rows.tobytes()))
                 self.weight_bytes_sent += rows.size
@@ -159,5 +175,15 @@ class Root:
         for rank in self._last:
             result, vocab = self._mesh.receive(rank, m.Result), self._shards[rank].vocab
             if vocab and self._wanted and step.candidates:
-                parts.append((0, arrays.read_result(result, self._wanted, vocab)))
+                try:
+                    parts.append((0, arrays.read_result(result, self._wanted, vocab)))
+                except ProtocolError as error:
+                    raise self._mesh.blame(rank, error) from None
         return join_candidates(parts) if parts else None
+
+
+def _attributed(error: DllamaError | MemoryError) -> DllamaError:
+    """Names the root in a failure of its own devices."""
+    if isinstance(error, WorkerLost | WorkerFailed | ProtocolError | UsageError):
+        return error
+    return DllamaError(f"{ROOT}: {m.reason_for(error)}")

@@ -1,30 +1,29 @@
 """The root's end of the links."""
 
-import secrets
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import zmq
 
-from dllama.cluster import messages
+from dllama.cluster import messages as m
 from dllama.cluster.keys import ClusterKey
 from dllama.cluster.mesh import TICK_MS, Mesh
-from dllama.cluster.messages import (
-    PROTOCOL_VERSION,
-    Bye,
-    Done,
-    Failed,
-    Fetch,
-    Hello,
-    Join,
-    Loading,
-    Refused,
-)
-from dllama.cluster.sockets import UNREACHABLE, Connection, Socket
+from dllama.cluster.messages import ProtocolError
+from dllama.cluster.sockets import LOST, Connection, Socket, arrives_soon
 from dllama.errors import DllamaError, WorkerLost
 
 _BYE_MS = 200
-_BUSY_SECONDS = 1.0  # a worker may not yet have noticed that its last root left
+_POLL_SECONDS = 0.05
+_BUSY_RETRIES = 10  # a worker may not yet have noticed that its last root left
+_PATIENCE = 30  # timeouts, for a worker that lives but is still finishing the last run's step
+_UNREACHABLE = (
+    "does not answer; start `dllama worker` there, and on another machine give it --host and a key"
+)
+
+
+class WorkerFailed(DllamaError):
+    """A worker reported an error of its own, such as a lost GPU."""
 
 
 class RootMesh(Mesh):
@@ -34,49 +33,56 @@ class RootMesh(Mesh):
         self._context: zmq.Context[Socket] = zmq.Context()
         self._owners: dict[Socket, int] = {}
         self.addresses: list[str] = []  # of the ranks from 1 up
-        self.on_upload: Callable[[int, Fetch | Loading], None] | None = None
+        self.on_upload: Callable[[int, m.Fetch | m.Loading], None] | None = None
 
-    def gather(self, addresses: Sequence[str], seconds: float) -> dict[str, str]:
-        """Claims the workers that answer in time. Returns why each of the others is absent."""
-        hello = messages.encode(Hello(PROTOCOL_VERSION, secrets.token_bytes(16)))
-        started = time.monotonic()
-        connections = [Connection(self._context, a, self._key, self._timeout) for a in addresses]
-        waiting, absent = list(connections), {}
-        for connection in connections:
-            connection.send(hello)
-        while waiting and time.monotonic() < started + seconds:
-            zmq.select([connection.socket for connection in waiting], [], [], 0.05)
-            for connection in list(waiting):
-                connection.update()
-                reply = messages.decode(connection.receive()) if connection.socket.poll(0) else None
-                if isinstance(reply, Refused):
-                    if reply.busy and time.monotonic() < started + min(_BUSY_SECONDS, seconds / 2):
-                        time.sleep(0.05)
-                        connection.send(hello)
-                        continue
-                    absent[connection.address] = reply.reason
-                elif connection.fault:
-                    absent[connection.address] = connection.fault
-                elif not isinstance(reply, Done):
+    def gather(
+        self, addresses: Sequence[str], session: m.Session, seconds: float, known: bool = False
+    ) -> dict[str, str]:
+        """Claims the workers that answer in time. Returns why each of the others is absent.
+
+        Workers that are `known` from an earlier run get the benefit of the doubt.
+        """
+        patience = _PATIENCE * self._timeout if known else seconds
+        hello = m.encode(m.Hello(m.PROTOCOL_VERSION, session))
+        calls = [Connection(self._context, a, self._key, self._timeout, hello) for a in addresses]
+        started, retries, absent = time.monotonic(), dict.fromkeys(calls, _BUSY_RETRIES), {}
+        while retries:
+            sockets = [socket for call in retries for socket in (call.socket, call.monitor)]
+            zmq.select(sockets, [], [], _POLL_SECONDS)
+            for call in list(retries):
+                call.update()
+                if known and not call.established:
+                    call.fault = None  # a port forwarder hangs up while its worker restarts
+                reply = _answer_to_hello(call)
+                if isinstance(reply, m.Refused) and reply.busy and retries[call]:
+                    retries[call] -= 1
+                    time.sleep(_POLL_SECONDS)
+                    call.greet()
                     continue
-                waiting.remove(connection)
-        absent |= {connection.address: UNREACHABLE for connection in waiting}
-        for connection in connections:
-            if connection.address in absent:
-                connection.close()
+                if isinstance(reply, m.Refused):
+                    absent[call.address] = reply.reason
+                elif reply is None:
+                    if time.monotonic() < started + (patience if call.established else seconds):
+                        continue
+                    absent[call.address] = m.BUSY if call.established else _UNREACHABLE
+                del retries[call]
+        for call in calls:
+            if call.address in absent:
+                call.close()
             else:
-                self._adopt(connection)
+                self._adopt(call)
         return absent
 
     def join(self) -> None:
         """Has the workers connect to each other, so that a missing link shows before any upload."""
         for rank in self.connections:
-            self.send(rank, Join(rank, self.addresses))
+            self.send(rank, m.Join(rank, self.addresses, self._timeout))
         for rank in self.connections:
-            self.receive(rank, Done)
+            self.receive(rank, m.Done)
 
-    def pump(self, wait_ms: int = TICK_MS) -> None:
-        for socket, _ in self._poller.poll(wait_ms):
+    def pump(self, wait_ms: int = TICK_MS) -> bool:
+        ready = self._poller.poll(wait_ms)
+        for socket, _ in ready:
             rank = self._owners[socket]
             connection = self.connections[rank]
             if socket is connection.socket:
@@ -85,9 +91,13 @@ class RootMesh(Mesh):
                 connection.update()
             if connection.fault:
                 raise WorkerLost(connection.address, connection.fault)
+        return bool(ready)
+
+    def blame(self, rank: int, problem: object) -> ProtocolError:
+        return ProtocolError(f"worker {self.addresses[rank - 1]} broke the protocol: {problem}")
 
     def release(self, rank: int) -> None:
-        self.send(rank, Bye())
+        self.send(rank, m.Bye())
         self.disconnect(rank, _BYE_MS)
 
     def close(self) -> None:
@@ -102,18 +112,41 @@ class RootMesh(Mesh):
             self._owners[socket] = len(self.addresses)
             self._poller.register(socket, zmq.POLLIN)
 
+    def _take_in_soon(self, rank: int) -> bool:
+        connection = self.connections[rank]
+        if self.on_upload or not arrives_soon(connection.socket):  # an upload serves everyone
+            return False
+        self._accept(rank, connection.receive())
+        return True
+
     def _accept(self, rank: int, raw: bytes) -> None:
         self.bytes_received += len(raw)
-        message, address = messages.decode(raw), self.addresses[rank - 1]
-        if isinstance(message, Failed | Refused):
-            lost = message.lost if isinstance(message, Failed) else None
-            if lost in self.connections:
-                raise WorkerLost(self.addresses[lost - 1], message.reason)
-            raise DllamaError(f"worker {address}: {message.reason}")
-        if self.on_upload and isinstance(message, Fetch | Loading):
-            self.on_upload(rank, message)
-        else:
-            self._deliver(rank, message)
+        try:
+            message = m.decode(raw)
+        except ProtocolError as error:
+            raise self.blame(rank, error) from None
+        match message:
+            case m.Data():
+                self._deliver(rank, message)
+            case m.Refused():  # ZeroMQ reconnected, to a worker that has forgotten this run
+                raise WorkerLost(self.addresses[rank - 1], LOST)
+            case m.Failed(reason, int(lost)) if lost in self.connections:
+                raise WorkerLost(self.addresses[lost - 1], reason)
+            case m.Failed(reason):
+                raise WorkerFailed(f"worker {self.addresses[rank - 1]}: {reason}")
+            case m.Fetch() | m.Loading() if self.on_upload:
+                self.on_upload(rank, message)
+            case _:
+                self._deliver(rank, message)
 
     def _transmit(self, rank: int, raw: bytes) -> None:
         self.connections[rank].send(raw)
+
+
+def _answer_to_hello(call: Connection) -> m.Done | m.Refused | None:
+    if call.fault or not call.socket.poll(0):
+        return m.Refused(call.fault) if call.fault else None
+    with suppress(ProtocolError):
+        if isinstance(reply := m.decode(call.receive()), m.Done | m.Refused):
+            return reply
+    return m.Refused("does not answer as a dllama worker would; check the port")

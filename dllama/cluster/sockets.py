@@ -1,36 +1,68 @@
 """ZeroMQ sockets with heartbeats, encryption, and news of what becomes of their connections."""
 
+import os
+import time
 from collections.abc import Iterator
-from socket import AF_INET6, getaddrinfo
+from itertools import cycle
+from socket import AF_INET, SOCK_STREAM, getaddrinfo
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from dllama.cluster.keys import ClusterKey
+from dllama.cluster.options import join_address
 from dllama.errors import UsageError
 
 Socket = zmq.Socket[bytes]
-MAX_MESSAGE_BYTES = 80 << 20  # to a worker: a full step of a model 32,768 wide, and its tables
 # Any frame counts as a heartbeat, so a long message on a slow link does not look like silence.
-_FRAME_BYTES = 256 << 10
+FRAME_BYTES = 256 << 10
+_MAX_HEARTBEAT_MS = 250  # often enough for the shortest timeout that the other end may have
+_SPIN_SECONDS = 0.002
+_NEXT_HOST_SECONDS = 0.25
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_REFUSALS = (
-    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
+_NEWS = (
+    zmq.EVENT_CONNECTED
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
-UNREACHABLE = (
-    "does not answer; start `dllama worker` there, and on another machine give it --host and a key"
-)
+LOST = "was lost: it stopped, froze or was cut off"
 _WRONG_KEY = "refused the connection; give both ends the same key (--key-file or DLLAMA_KEY)"
+_send_frame = zmq.backend.Socket.send  # without the wrapper's keywords, 64 times a token
+
+
+def resolve(host: str) -> list[str]:
+    """A host's numeric addresses, IPv4 first. None if the name is unknown."""
+    try:
+        found = getaddrinfo(host.strip().strip("[]"), None, type=SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    found.sort(key=lambda entry: entry[0] != AF_INET)
+    zone = "".join(host.strip("[]").partition("%")[1:])
+    return list(dict.fromkeys(str(entry[4][0]).partition("%")[0] + zone for entry in found))
+
+
+def arrives_soon(socket: Socket) -> bool:
+    """Spins for a moment: waking a core that went idle takes longer than a whole meeting."""
+    deadline = time.perf_counter() + _SPIN_SECONDS
+    while not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+        if time.perf_counter() > deadline:
+            return False
+        os.sched_yield()  # ZeroMQ's thread may need this very core
+    return True
 
 
 def _open(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:
     socket = context.socket(kind)
     socket.linger, socket.sndhwm = 0, 0
     # The I/O thread answers heartbeats, so a node stays alive however long it computes.
-    socket.heartbeat_ivl = int(timeout * 100)
+    socket.heartbeat_ivl = min(int(timeout * 100), _MAX_HEARTBEAT_MS)
     socket.heartbeat_timeout = int(timeout * 700)
+    # Behind a full send buffer no heartbeat leaves, and so none is ever missed.
+    socket.tcp_maxrt = int(timeout * 700)
     return socket
 
 
@@ -41,51 +73,71 @@ def _events(monitor: Socket) -> Iterator[int]:
 
 def _send(socket: Socket, raw: bytes) -> None:
     start = 0
-    while len(raw) - start > _FRAME_BYTES:
-        socket.send(raw[start : start + _FRAME_BYTES], _MORE)
-        start += _FRAME_BYTES
-    socket.send(raw[start:], _NOBLOCK)
+    while len(raw) - start > FRAME_BYTES:
+        _send_frame(socket, memoryview(raw)[start : start + FRAME_BYTES], _MORE, False)
+        start += FRAME_BYTES
+    _send_frame(socket, raw[start:], _NOBLOCK)
 
 
 def _receive(socket: Socket) -> bytes:
-    frame = socket.recv(copy=False)
+    frame = socket.recv(0, copy=False)
     if not frame.more:
         return frame.bytes
-    return b"".join([frame.bytes, *socket.recv_multipart()])
+    return b"".join([frame, *socket.recv_multipart(copy=False)])  # type: ignore[list-item]
 
 
 class Connection:
-    """From any node to a worker."""
+    """From any node to a worker. It opens with `greeting`, and is of no use after a `fault`."""
 
     def __init__(
-        self, context: zmq.Context[Socket], address: str, key: ClusterKey | None, timeout: float
+        self,
+        context: zmq.Context[Socket],
+        address: str,
+        key: ClusterKey | None,
+        timeout: float,
+        greeting: bytes,
     ) -> None:
-        self.address, self.socket = address, _open(context, zmq.DEALER, timeout)
-        self.established = False
-        self.fault: str | None = None
+        self.address, self._greeting = address, greeting
+        self.socket = _open(context, zmq.DEALER, timeout)
+        self.socket.rcvhwm = 0  # a full queue would stop the heartbeats
         if key:
             self.socket.curve_publickey, self.socket.curve_secretkey = key.pair("client")
             self.socket.curve_serverkey = key.pair("server")[0]
-        # With IPv6 on, a name resolves to its IPv6 address alone, where a worker may not listen.
-        self.socket.ipv6 = address.startswith("[") or _has_only_ipv6(address)
-        wanted = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSALS
-        self.monitor = self.socket.get_monitor_socket(wanted)
-        self.socket.connect(f"tcp://{address}")
+        self.monitor = self.socket.get_monitor_socket(_NEWS)
+        self.established = False
+        self.fault: str | None = None
+
+        # ZeroMQ would look a name up on the thread that keeps all links alive, and try one answer.
+        name, _, port = address.rpartition(":")
+        hosts = resolve(name)
+        self._endpoints = cycle(f"tcp://{join_address(host, int(port))}" for host in hosts)
+        self._dialled, self._dialled_at, self._has_choice = "", 0.0, len(hosts) > 1
+        if hosts:
+            self._dial()
+        else:
+            self.fault = "has a host name that is not known here; check it, or give its IP address"
 
     def update(self) -> None:
         for event in _events(self.monitor):
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            if event == zmq.EVENT_CONNECTED:
+                self._has_choice = False
+            elif event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self.fault = LOST if self.established else _WRONG_KEY
+            elif not self.fault:
                 self.established = True
-            elif self.established:
-                self.fault = "was lost: it stopped, froze or was cut off"
-            else:
-                self.fault = _WRONG_KEY
+                self.greet()
+        if self._has_choice and time.monotonic() > self._dialled_at + _NEXT_HOST_SECONDS:
+            self.socket.disconnect(self._dialled)
+            self._dial()
+
+    def greet(self) -> None:
+        self.send(self._greeting)
 
     def send(self, raw: bytes) -> None:
         try:
             _send(self.socket, raw)
-        except zmq.Again:  # ZeroMQ gave the connection up; the monitor tells why
-            self.update()
+        except zmq.Again:  # ZeroMQ gave the connection up
+            self.fault = self.fault or LOST
 
     def receive(self) -> bytes:
         return _receive(self.socket)
@@ -95,13 +147,10 @@ class Connection:
         self.monitor.close(0)
         self.socket.close(linger_ms if self.established and not self.fault else 0)
 
-
-def _has_only_ipv6(address: str) -> bool:
-    try:
-        found = getaddrinfo(address.rpartition(":")[0], None)
-    except (OSError, UnicodeError):
-        return False
-    return all(family == AF_INET6 for family, *_ in found)
+    def _dial(self) -> None:
+        self._dialled, self._dialled_at = next(self._endpoints), time.monotonic()
+        self.socket.ipv6 = "[" in self._dialled
+        self.socket.connect(self._dialled)
 
 
 class Listener:
@@ -112,12 +161,12 @@ class Listener:
         self.context: zmq.Context[Socket] = zmq.Context()
         self.socket = _open(self.context, zmq.ROUTER, timeout)
         self.socket.router_mandatory = True
-        self.socket.maxmsgsize = 2 * _FRAME_BYTES
+        self.socket.maxmsgsize = 2 * FRAME_BYTES
         self.socket.ipv6 = ":" in host
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._authenticator = _Authenticator(self.context, self.socket, key) if key else None
         try:
-            self.socket.bind(f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}")
+            self.socket.bind(f"tcp://{join_address(host, port)}")
         except zmq.ZMQError as error:
             self.close()
             raise UsageError(
@@ -132,7 +181,7 @@ class Listener:
     def send(self, sender: bytes, raw: bytes) -> bool:
         """False if that connection is gone."""
         try:
-            self.socket.send(sender, _MORE)
+            _send_frame(self.socket, sender, _MORE)
             _send(self.socket, raw)
         except zmq.ZMQError:
             return False

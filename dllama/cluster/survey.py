@@ -12,7 +12,9 @@ from dllama.plan.choose import Link, Survey
 
 def offer(devices: Devices, spec: ModelSpec, measure: bool) -> Offer:
     speed = automatic.node_speed(devices, spec) if measure else None
-    return Offer(automatic.capacity(devices, spec), speed, machine.resident_memory())
+    stall = machine.mean_stall() if measure else 0.0
+    machine.return_memory()
+    return Offer(automatic.capacity(devices, spec), speed, stall, machine.resident_memory())
 
 
 def collect_offers(mesh: RootMesh, devices: Devices, spec: ModelSpec, measure: bool) -> list[Offer]:
@@ -32,5 +34,6 @@ def survey(mesh: RootMesh, offers: list[Offer]) -> Survey:
     return Survey(
         [node.capacity for node in offers],
         [node.speed for node in offers if node.speed],
+        [node.stall for node in offers],
         {pair: measure(*pair) for pair in combinations(range(len(offers)), 2)},
     )

@@ -1,6 +1,5 @@
 """A worker: serves one root after another, and holds nothing in between but its disk cache."""
 
-import gc
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -40,7 +39,7 @@ def serve(listener: Listener, options: DeviceOptions, cache_limit: int) -> NoRet
             sender, raw = listener.receive()
             if isinstance(hello := greeting(listener, sender, raw), m.Hello):
                 _Session(WorkerMesh(listener, sender, hello.session), options, cache_limit).serve()
-                gc.collect()
+                machine.return_memory()
                 log.info("The root left; waiting for the next.")
 
 
@@ -55,7 +54,7 @@ class _Session:
             self._mesh.send(ROOT_RANK, m.Done())
             join = self._mesh.receive(ROOT_RANK, m.Join)
             require(0 < join.rank <= len(join.addresses), "the worker's rank is out of range")
-            self._mesh.join(join.rank, join.addresses)
+            self._mesh.join(join)
             self._mesh.send(ROOT_RANK, m.Done())
             devices = Devices.find(self._options)
             assignment = self._answer_survey(devices)
@@ -63,26 +62,23 @@ class _Session:
         except RootGone:
             pass
         except Exception as error:  # whatever one root does, the next is served
-            reason = str(error) or type(error).__name__
-            log.error("Ending this run: %s", reason, exc_info=not isinstance(error, DllamaError))
-            with suppress(RootGone):
-                lost = error.rank if isinstance(error, PeerLost) else None
-                self._mesh.send(ROOT_RANK, m.Failed(reason, lost))
+            self._report(error)
         finally:
             if self._node:
                 self._node.close()
             self._mesh.close()
 
-    def _next(self, *ranks: int) -> tuple[int, m.Message]:
-        while True:
-            for rank in ranks:
-                if message := self._mesh.take(rank):
-                    return rank, message
-            self._mesh.pump()
+    def _report(self, error: Exception) -> None:
+        reason, lost = m.reason_for(error), error.rank if isinstance(error, PeerLost) else None
+        subject = f"worker {self._mesh.connections[lost].address} " if lost else ""
+        foreseen = isinstance(error, DllamaError | MemoryError)
+        log.error("Ending this run: %s%s", subject, reason, exc_info=not foreseen)
+        with suppress(RootGone):
+            self._mesh.send(ROOT_RANK, m.Failed(reason, lost))
 
     def _answer_survey(self, devices: Devices) -> m.Assign:
         while True:
-            match self._next(ROOT_RANK)[1]:
+            match self._mesh.receive_any(ROOT_RANK)[1]:
                 case m.Describe(spec, measure):
                     checks.check_spec(spec)
                     self._mesh.send(ROOT_RANK, offer(devices, spec, measure))
@@ -146,9 +142,9 @@ class _Session:
 
     def _run_steps(self, node: Node, assignment: m.Assign, rank: int) -> NoReturn:
         mesh, spec = self._mesh, assignment.spec
-        exchange = Exchange(mesh, assignment.group, rank, spec.activations)
+        exchange = Exchange(mesh, assignment.group, rank, spec)
         while True:
-            sender, message = self._next(assignment.source, ROOT_RANK)
+            sender, message = mesh.receive_any(assignment.source, ROOT_RANK)
             match message:
                 case m.Run() if sender == assignment.source:
                     checks.check_run(spec, message)

@@ -2,28 +2,18 @@
 
 import secrets
 import time
-from collections.abc import Sequence
 
 import zmq
 
-from dllama.cluster import messages
+from dllama.cluster import messages as m
 from dllama.cluster.mesh import TICK_MS, Mesh
-from dllama.cluster.messages import (
-    PROTOCOL_VERSION,
-    ROOT_RANK,
-    Alive,
-    Bye,
-    Hello,
-    Message,
-    PeerHello,
-    ProtocolError,
-    Refused,
-)
+from dllama.cluster.messages import MAX_MESSAGE_BYTES, ROOT_RANK, ProtocolError
 from dllama.cluster.options import parse_address
-from dllama.cluster.sockets import MAX_MESSAGE_BYTES, Connection, Listener
+from dllama.cluster.sockets import Connection, Listener, arrives_soon
 from dllama.errors import DllamaError
 
 _SUSPICION_SECONDS = 2.0
+_MAX_GREETING_BYTES = 4096
 
 
 class RootGone(Exception):
@@ -36,68 +26,66 @@ class PeerLost(DllamaError):
         self.rank = rank
 
 
-def read_message(raw: bytes) -> Message:
-    if len(raw) > MAX_MESSAGE_BYTES:
-        raise ProtocolError(
-            f"a message of {len(raw)} bytes is over the limit of {MAX_MESSAGE_BYTES}"
-        )
-    return messages.decode(raw)
-
-
-def greeting(listener: Listener, sender: bytes, raw: bytes) -> Hello | PeerHello | None:
+def greeting(listener: Listener, sender: bytes, raw: bytes) -> m.Hello | m.PeerHello | None:
     """What a stranger's message opens with. Anything else is refused here."""
     try:
-        message = read_message(raw)
-        if isinstance(message, Hello) and message.version != PROTOCOL_VERSION:
-            raise ProtocolError(
-                f"speaks protocol version {PROTOCOL_VERSION} and the root version "
-                f"{message.version}; install the same dllama on both"
-            )
-        if not isinstance(message, Hello | PeerHello):
+        m.check_version(raw[:_MAX_GREETING_BYTES])
+        message = m.decode(raw, _MAX_GREETING_BYTES)
+        if not isinstance(message, m.Hello | m.PeerHello):
             raise ProtocolError(f"{type(message).__name__} came before Hello")
     except ProtocolError as error:
-        listener.send(sender, messages.encode(Refused(str(error))))
+        listener.send(sender, m.encode(m.Refused(str(error))))
         return None
     return message
 
 
 class WorkerMesh(Mesh):
-    def __init__(self, listener: Listener, root: bytes, session: bytes) -> None:
+    def __init__(self, listener: Listener, root: bytes, session: m.Session) -> None:
         super().__init__()
         self._listener, self._root, self._session = listener, root, session
         self._ranks = {root: ROOT_RANK}
-        self._suspicious_until = 0.0
+        self._suspicious_until = time.monotonic() + _SUSPICION_SECONDS  # its Hello may be old
         self._poller.register(listener.socket, zmq.POLLIN)
         self._poller.register(listener.monitor, zmq.POLLIN)
 
-    def join(self, own_rank: int, addresses: Sequence[str]) -> None:
-        listener = self._listener
-        for rank, address in enumerate(addresses, 1):
-            if rank != own_rank:
-                connection = Connection(
-                    listener.context, parse_address(address), listener.key, listener.timeout
-                )
-                self.connections[rank] = connection
-                self._poller.register(connection.monitor, zmq.POLLIN)
-                self.send(rank, PeerHello(self._session, own_rank))
-        deadline = time.monotonic() + listener.timeout
-        while waiting := [c.address for c in self.connections.values() if not c.established]:
+    def join(self, order: m.Join) -> None:
+        """Returns when each peer is linked both ways: an address may mean another machine here."""
+        listener, own = self._listener, order.addresses[order.rank - 1]
+        hello = m.encode(m.PeerHello(self._session, order.rank))
+        for rank, address in enumerate(map(parse_address, order.addresses), 1):
+            if rank != order.rank:
+                call = Connection(listener.context, address, listener.key, order.timeout, hello)
+                self.connections[rank] = call
+                self._poller.register(call.monitor, zmq.POLLIN)
+        deadline = time.monotonic() + order.timeout / 2
+        while unlinked := [
+            rank
+            for rank, call in self.connections.items()
+            if not (call.established and rank in self._ranks.values())
+        ]:
             if time.monotonic() > deadline:
-                raise DllamaError(
-                    f"cannot reach worker {waiting[0]}; workers talk to each other, so list "
-                    "each by an address that the others can reach"
+                raise PeerLost(
+                    unlinked[0],
+                    f"and worker {own} cannot reach each other; "
+                    "list each worker by an address that the others can reach",
                 )
+            self._read_news()
             self.pump()
 
-    def pump(self, wait_ms: int = TICK_MS) -> None:
+    def pump(self, wait_ms: int = TICK_MS) -> bool:
         ready = self._poller.poll(wait_ms)
         for socket, _ in ready:
             if socket is self._listener.socket:
                 self._accept(*self._listener.receive())
             else:
                 self._read_news()
-        if not ready and time.monotonic() < self._suspicious_until:
-            self.send(ROOT_RANK, Alive())
+        if wait_ms and not ready and time.monotonic() < self._suspicious_until:
+            self.send(ROOT_RANK, m.Alive())
+        return bool(ready)
+
+    def blame(self, rank: int, problem: object) -> ProtocolError:
+        sender = self.connections[rank].address if rank in self.connections else "the root"
+        return ProtocolError(f"{sender} broke the protocol: {problem}")
 
     def close(self) -> None:
         for rank in list(self.connections):
@@ -106,10 +94,17 @@ class WorkerMesh(Mesh):
     def _read_news(self) -> None:
         if self._listener.someone_left():  # it does not say who, so see whether it was the root
             self._suspicious_until = time.monotonic() + _SUSPICION_SECONDS
+            self.send(ROOT_RANK, m.Alive())
         for rank, connection in self.connections.items():
             connection.update()
             if connection.fault:
                 raise PeerLost(rank, connection.fault)
+
+    def _take_in_soon(self, rank: int) -> bool:
+        if not arrives_soon(self._listener.socket):
+            return False
+        self._accept(*self._listener.receive())
+        return True
 
     def _accept(self, sender: bytes, raw: bytes) -> None:
         rank = self._ranks.get(sender)
@@ -117,22 +112,27 @@ class WorkerMesh(Mesh):
             self._meet(sender, raw)
             return
         self.bytes_received += len(raw)
-        message = read_message(raw)
-        if isinstance(message, Bye) and rank == ROOT_RANK:
+        message = m.decode(raw, MAX_MESSAGE_BYTES)
+        if isinstance(message, m.Bye) and rank == ROOT_RANK:
             raise RootGone
         self._deliver(rank, message)
 
     def _meet(self, sender: bytes, raw: bytes) -> None:
         message = greeting(self._listener, sender, raw)
-        if isinstance(message, Hello):
-            self._listener.send(sender, messages.encode(Refused("is busy with another root", True)))
-            self.send(ROOT_RANK, Alive())
-        elif (
-            message
-            and secrets.compare_digest(message.session, self._session)
-            and message.rank not in self._ranks.values()
-        ):
-            self._ranks[sender] = message.rank
+        if message is None:
+            return
+        ours = secrets.compare_digest(message.session.secret, self._session.secret)
+        current = ours and message.session.attempt == self._session.attempt
+        if isinstance(message, m.PeerHello):
+            if current and message.rank not in self._ranks.values():
+                self._ranks[sender] = message.rank
+        elif current:
+            self._listener.send(sender, m.encode(m.Refused("is listed twice, under two names")))
+        else:
+            self._listener.send(sender, m.encode(m.Refused(m.BUSY, busy=True)))
+            if ours and message.session.attempt > self._session.attempt:
+                raise RootGone  # it gave this run up, and its goodbye never came
+            self.send(ROOT_RANK, m.Alive())
 
     def _transmit(self, rank: int, raw: bytes) -> None:
         if rank in self.connections:

@@ -1,7 +1,11 @@
-"""The cores and memory that this process may use, container limits included."""
+"""The cores and memory that this process may use, container limits and other programs included."""
 
+import ctypes
+import gc
 import math
 import os
+import statistics
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +14,7 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_STALL_WINDOWS, _STALL_WINDOW_SECONDS = 3, 0.04
 
 
 def _cgroup_folders(v1_controller: str) -> Iterator[Path]:
@@ -61,3 +66,24 @@ def _unreclaimable(folder: Path) -> int:
 
 def resident_memory() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def return_memory() -> None:
+    """Gives what is no longer used back to the system."""
+    gc.collect()
+    with suppress(AttributeError):  # only glibc hoards it, and only glibc has this
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def mean_stall() -> float:
+    """The seconds until this thread has a core, on average, from a moment picked at random."""
+
+    def sample() -> float:
+        started = last = time.perf_counter()
+        squares = 0.0
+        while last < started + _STALL_WINDOW_SECONDS:
+            now = time.perf_counter()
+            squares, last = squares + (now - last) ** 2, now
+        return squares / 2 / (last - started)
+
+    return statistics.median(sample() for _ in range(_STALL_WINDOWS))

@@ -9,8 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dllama.errors import UsageError
+from dllama.graph.config import Positive
 from dllama.graph.shard import Shard
-from dllama.graph.step import PAGE_POSITIONS
+from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
 from dllama.models.decoder import ModelSpec
 from dllama.plan.cut import Split, cut_model, is_empty, whole_model
 from dllama.plan.footprint import VALUE_BYTES, footprint
@@ -20,6 +21,9 @@ from dllama.plan.options import format_size
 _PROMPT_TOKENS, _REPLY_TOKENS = 1024, 128
 _REPLACEMENT_GAIN = 1.15  # a remembered plan stays, with its cached weights, for any smaller gain
 _MEETING_SECONDS = 60e-6  # the hosts' own work at a meeting, beside the link's delay
+_WORKER_GAIN = 1.05  # less than this over the root alone is not worth an upload
+_DECODE_LOSS = 1.15  # slower nodes never buy a quicker prompt with more than this of the reply
+_SAME_SPEED = 1.08  # a probe cannot tell closer speeds apart, and equal machines are common
 _MEMORY_MARGIN = 0.95  # left for the rounding of heads and layers
 _USEFUL_CONTEXT, _SMALLEST_CONTEXT = 4096, 256
 
@@ -27,13 +31,13 @@ _USEFUL_CONTEXT, _SMALLEST_CONTEXT = 4096, 256
 class Speed(Struct, frozen=True):
     """Bytes of weights applied to a token, per second."""
 
-    decode: float
-    prefill: float
+    decode: Positive
+    prefill: Positive
 
 
 class Link(Struct, frozen=True):
     delay: float  # seconds, one way
-    bandwidth: float  # bytes per second
+    bandwidth: Positive  # bytes per second
 
 
 class Capacity(Struct, frozen=True):
@@ -53,6 +57,7 @@ class Survey:
 
     capacities: Sequence[Capacity]
     speeds: Sequence[Speed]
+    stalls: Sequence[float]  # seconds by which other programs make a node late, on average
     links: Mapping[tuple[int, int], Link]
 
 
@@ -78,16 +83,21 @@ def _shortfalls(spec: ModelSpec, shards: Sequence[Shard], limits: Sequence[int])
     ]
 
 
-def _contexts(longest: int, shortest: int) -> Iterator[int]:
-    context = longest
+def _reductions(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
+    """The spec, and then ever smaller KV caches: for fewer sequences, then for shorter ones."""
+    for sequences in range(spec.sequences, 1, -1):
+        yield replace(spec, sequences=sequences)
+    context = spec.context
     while context > shortest:
-        yield context
+        yield replace(spec, sequences=1, context=context)
         context = context // 2 // PAGE_POSITIONS * PAGE_POSITIONS
-    yield min(longest, shortest)
+    yield replace(spec, sequences=1, context=min(spec.context, shortest))
 
 
-def shortest_useful(spec: ModelSpec) -> ModelSpec:
-    return replace(spec, context=min(spec.context, _USEFUL_CONTEXT))
+def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:
+    """What a plan is made for. A larger KV cache is kept only if that plan has room for it."""
+    context = spec.context if fixed else min(spec.context, _USEFUL_CONTEXT)
+    return replace(spec, sequences=1, context=context)
 
 
 def fit_context(
@@ -99,20 +109,27 @@ def fit_context(
         ([capacity.fast_memory for capacity in capacities], _USEFUL_CONTEXT),
         ([capacity.memory for capacity in capacities], _SMALLEST_CONTEXT),
     ):
-        for context in _contexts(spec.context, spec.context if fixed else shortest):
-            shortened = replace(spec, context=context)
-            shortfalls = _shortfalls(shortened, shards, limits)
+        for reduced in _reductions(spec, spec.context if fixed else shortest):
+            shortfalls = _shortfalls(reduced, shards, limits)
             if not any(shortfalls):
-                return shortened
+                return reduced
     short = ", ".join(
         f"{name} is {format_size(missing)} short"
         for name, missing in zip(names, shortfalls, strict=True)
         if missing
     )
     raise UsageError(
-        f"the model does not fit in memory with a context of {context}: {short}; "
+        f"the model does not fit in memory with a context of {reduced.context}: {short}; "
         "add a worker, or use smaller weights or a smaller --max-seq-len"
     )
+
+
+def _levelled(speeds: Mapping[int, float]) -> dict[int, float]:
+    """Gives nodes of nearly the same speed the same one."""
+    levelled, level = {}, math.inf
+    for node in sorted(speeds, key=lambda node: -speeds[node]):
+        levelled[node] = level = level if speeds[node] * _SAME_SPEED >= level else speeds[node]
+    return levelled
 
 
 class Planner:
@@ -129,6 +146,10 @@ class Planner:
         splits: list[Split] = [split] if split else ["tensor", "pipeline"]
         plans = [Plan(kind, shares) for kind in splits] if shares else self._search()
         ranked = sorted(dict.fromkeys(p for p in plans if p.split in splits), key=self._seconds)
+        alone = next((p for p in ranked if max(p.shares) == 1 and self._fits(p)), None)
+        if alone:
+            longest = _DECODE_LOSS * self._decode_compute(alone)
+            ranked = [plan for plan in ranked if self._decode_compute(plan) <= longest]
         best = next(filter(self._fits, ranked), None)
         if best is None:
             room = [limit + 1 for limit in self._limits]
@@ -142,7 +163,7 @@ class Planner:
     def predict(self, plan: Plan) -> Prediction:
         config, whole, speeds = self._spec.config, self._whole, self._survey.speeds
         used = [node for node in self._nodes if plan.shares[node]]
-        decode = [plan.shares[n] * whole.read_per_token / speeds[n].decode for n in used]
+        decode = self._decode_compute(plan)
         layers = whole.read_per_token - whole.head
         prefill = max(plan.shares[n] * layers / speeds[n].prefill for n in used)
         delay, bandwidth = self._worst_link({0, *used})
@@ -151,16 +172,24 @@ class Planner:
             hops = len({0, *used})
             steps = _PROMPT_TOKENS / pipeline_chunk(_PROMPT_TOKENS, len(used))
             prefill = max(prefill, residual_seconds) * (1 + (len(used) - 1) / steps)
-            return Prediction(1 / (sum(decode) + hops * (delay + residual_seconds)), 1 / prefill)
+            hop = _MEETING_SECONDS + delay + residual_seconds if hops > 1 else 0.0
+            return Prediction(1 / (decode + hops * hop), 1 / prefill)
         delay, bandwidth = self._worst_link(set(used))
         meetings, peers = 2 * config.layers, len(used) - 1
         vector_seconds = config.dim * VALUE_BYTES[self._spec.activations] / bandwidth
-        meeting = delay + peers * (_MEETING_SECONDS + vector_seconds)
+        late = delay + max(self._survey.stalls[node] for node in used)
+        meeting = late + peers * (_MEETING_SECONDS + vector_seconds)
+        prefill += meetings * min(peers, 2) * late / MAX_STEP_ROWS
         prefill += meetings * vector_seconds * 2 * peers / len(used) + peers * residual_seconds
-        return Prediction(1 / (max(decode) + (meetings + 2) * meeting), 1 / prefill)
+        return Prediction(1 / (decode + (meetings + 2) * meeting), 1 / prefill)
+
+    def _decode_compute(self, plan: Plan) -> float:
+        pairs = zip(plan.shares, self._survey.speeds, strict=True)
+        seconds = [share * self._whole.read_per_token / speed.decode for share, speed in pairs]
+        return max(seconds) if plan.split == "tensor" else sum(seconds)
 
     def _seconds(self, plan: Plan) -> float:
-        return self.predict(plan).request_seconds
+        return self.predict(plan).request_seconds * (1 if plan.shares[0] == 1 else _WORKER_GAIN)
 
     def _missing(self, plan: Plan) -> int:
         shards = cut_model(self._spec, plan.split, plan.shares)
@@ -194,14 +223,17 @@ class Planner:
 
     def _plans_over(self, nodes: Sequence[int]) -> list[Plan]:
         speeds = self._survey.speeds
-        decode = {node: speeds[node].decode for node in nodes}
-        prefill = {node: speeds[node].prefill for node in nodes}
+        decode = _levelled({node: speeds[node].decode for node in nodes})
+        prefill = _levelled({node: speeds[node].prefill for node in nodes})
+        both = {node: math.sqrt(decode[node] * prefill[node]) for node in nodes}
         # A pipeline decodes quickest with its fastest nodes full.
         fastest_first = {
             node: (speed / max(decode.values())) ** 8 for node, speed in decode.items()
         }
         choices: list[tuple[Split, dict[int, float]]] = [
             ("tensor", decode),
+            ("tensor", both),
+            ("tensor", prefill),
             ("pipeline", prefill),
             ("pipeline", fastest_first),
         ]
