@@ -1,141 +1,166 @@
 #version 450
-// Attention for a few queries, a page at a time, with a running softmax.
+// Attention for a few queries. The invocations form [team][octet]. Each team takes keys of its own,
+// with a running softmax, and the teams join at the end.
 #extension GL_GOOGLE_include_directive : require
-layout(local_size_x_id = 0) in;  // a multiple of PAGE
+layout(local_size_x_id = 0) in;  // at least eight teams
 #include "common.glsl"
 #include "attention.glsl"
+#include "operand.glsl"
 
-// The loops over a page's quads go this many at a time. The host makes it divide both their lengths.
-layout(constant_id = 5) const uint UNROLL = 1;
-// For the values, the invocations form [slice of the page][quad]. A power of two.
-layout(constant_id = 6) const uint SLICES = 8;
+layout(constant_id = 6) const uint TEAM_KEYS = 4;  // at a time; divides PAGE
+// Where every sequence has one row, no row needs another's key, and this does store_kv.comp's work.
+layout(constant_id = 7) const bool STORES = false;
 
-const uint THREADS = gl_WorkGroupSize.x;
-const uint SHARES = THREADS / PAGE;  // for the keys, they form [share of the quads][slot]
-const uint OWN_QUERIES = (QUERIES + SHARES - 1) / SHARES;
+const uint HELD = STORES ? HEADS + 2 : 1;
+#include "heads.glsl"
 
-shared vec4 shared_queries[QUERIES * QUADS];
-shared float partial_scores[SHARES * QUERIES * PAGE];
-shared float scores[QUERIES * PAGE];
-shared float weights[PAGE * QUERIES];
-shared float fades[QUERIES];
-shared float tops[QUERIES];
-shared vec4 slice_values[THREADS];
-shared float slice_totals[SLICES];
+const uint THREADS = gl_WorkGroupSize.x, TEAMS = THREADS / OCTETS, STRETCH = TEAMS * TEAM_KEYS;
+const uint SCORES = QUERIES * TEAM_KEYS;
+const uint PITCH = THREADS + 4;  // padded against bank conflicts
 
-float own_tops[OWN_QUERIES];
-vec4 outputs[QUERIES];
-float totals[QUERIES];
+shared float pool[(SCORES > 8 ? SCORES : 8) * PITCH];  // shares of scores, and at the end outputs
+shared float scores[TEAMS * SCORES];
+shared float team_tops[QUERIES * TEAMS];
+shared float team_totals[TEAMS];
 
-void score_page(uint sheet, uint page_start, uint slot, uint share) {
-    float sums[QUERIES];
-    [[unroll]] for (uint q = 0; q < QUERIES; q++) sums[q] = 0.0;
-    for (uint done = 0; done < QUADS / SHARES; done += UNROLL) {
-        [[unroll]] for (uint i = 0; i < UNROLL; i++) {
-            const uint quad = share * (QUADS / SHARES) + done + i;
-            const vec4 key = read_quad(sheet, KEYS, page_start + slot, quad);
-            [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-                sums[q] += dot(key, shared_queries[q * QUADS + quad]);
-            }
-        }
+uint team, octet, sheet;
+Stored keys[TEAM_KEYS], values[TEAM_KEYS];
+Octet own_queries[QUERIES], outputs[QUERIES];
+float tops[QUERIES], totals[QUERIES];
+
+uint held_head(uint index) {
+    if (index < HEADS) return query_head(index) == NONE ? 0 : query_head(index);
+    return heads + (index - HEADS) * kv_heads + kv_head;
+}
+
+void fetch(out Stored octets[TEAM_KEYS], uint side, uint first) {
+    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) octets[k] = read_seen(sheet, side, first + k, octet);
+}
+
+// Many workgroups may need the row's own key and value, so they do not wait for the cache to get them.
+void store_own(uint first) {
+    if (first / TEAM_KEYS != last_key / TEAM_KEYS) return;
+    const Stored key = narrowed(held_octet(HEADS, octet));
+    const Stored value = narrowed(held_octet(HEADS + 1, octet));
+    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) {
+        if (k == last_key % TEAM_KEYS) keys[k] = key, values[k] = value;
     }
-    [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-        partial_scores[(share * QUERIES + q) * PAGE + slot] = sums[q];
+    if (first_member > 0 || sheet == NONE) return;
+    write_octet(octet_at(sheet, KEYS, last_key % PAGE, octet), key);
+    write_octet(octet_at(sheet, VALUES, last_key % PAGE, octet), value);
+}
+
+void share_products() {
+    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) {
+        const Octet key = widened(keys[k], octet);
+        [[unroll]] for (uint q = 0; q < QUERIES; q++) {
+            pool[(q * TEAM_KEYS + k) * PITCH + gl_LocalInvocationIndex] =
+                dot(key.first, own_queries[q].first) + dot(key.second, own_queries[q].second);
+        }
     }
 }
 
-void weigh_page(uint page_start, uint slot, uint share) {
-    [[unroll]] for (uint i = 0; i < OWN_QUERIES; i++) {
-        const uint q = i * SHARES + share;
-        if (q >= QUERIES) continue;
+void sum_scores(uint first, bool present) {
+    for (uint i = octet; i < SCORES; i += OCTETS) {
         float score = 0.0;
-        [[unroll]] for (uint s = 0; s < SHARES; s++) {
-            score += partial_scores[(s * QUERIES + q) * PAGE + slot];
-        }
-        scores[q * PAGE + slot] = sees(q, page_start + slot) ? score : LOWEST;
-    }
-    barrier();
-    [[unroll]] for (uint i = 0; i < OWN_QUERIES; i++) {
-        const uint q = i * SHARES + share;
-        if (q >= QUERIES) continue;
-        float top = own_tops[i];
-        for (uint j = 0; j < PAGE; j++) top = max(top, scores[q * PAGE + j]);
-        const float score = scores[q * PAGE + slot];
-        weights[slot * QUERIES + q] = score == LOWEST ? 0.0 : exp2(score - top);
-        if (slot == 0) {
-            fades[q] = exp2(own_tops[i] - top);
-            tops[q] = top;
-        }
-        own_tops[i] = top;
+        [[unroll]] for (uint j = 0; j < OCTETS; j++) score += pool[i * PITCH + team * OCTETS + j];
+        scores[team * SCORES + i] = present && sees(i / TEAM_KEYS, first + i % TEAM_KEYS) ? score : LOWEST;
     }
 }
 
-void add_value(vec4 value, uint slot) {
+void add_values() {
+    Octet wide[TEAM_KEYS];
+    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) wide[k] = widened(values[k], octet);
     [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-        outputs[q] += weights[slot * QUERIES + q] * value;
-        totals[q] += weights[slot * QUERIES + q];
+        const uint at = team * SCORES + q * TEAM_KEYS;
+        float top = tops[q];
+        [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) top = max(top, scores[at + k]);
+        const float fade = exp2(tops[q] - top);
+        outputs[q] = Octet(outputs[q].first * fade, outputs[q].second * fade);
+        totals[q] *= fade;
+        tops[q] = top;
+        [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) {
+            const float weight = exp2(scores[at + k] - top);
+            outputs[q].first += weight * wide[k].first;
+            outputs[q].second += weight * wide[k].second;
+            totals[q] += weight;
+        }
     }
 }
 
-void write_parts(uint slice, uint quad) {
-    const uint thread = gl_LocalInvocationIndex;
-    [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-        barrier();
-        slice_values[thread] = outputs[q];
-        if (quad == 0 && slice < SLICES) slice_totals[slice] = totals[q];
-        barrier();
-        const uint index = query_index(q);
-        if (thread >= QUADS || index == NONE) continue;
-        vec4 value = vec4(0.0);
-        float total = 0.0;
-        for (uint s = 0; s < SLICES; s++) {
-            value += slice_values[s * QUADS + quad];
-            total += slice_totals[s];
+// Joins the teams' outputs, which are in the pool as [number of the octet][team][octet].
+void write_query(uint index, float top) {
+    const uint column = gl_LocalInvocationIndex;
+    const bool writes = column < DIM && index != NONE;
+    float value = 0.0, total = 0.0;
+    if (writes) {
+        [[unroll]] for (uint t = 0; t < TEAMS; t++) {
+            value += pool[column % 8 * PITCH + t * OCTETS + column / 8];
+            total += team_totals[t];
         }
-        part_quads[part_at(index) + quad] = value;
-        if (quad == 0) part_quads[part_at(index) + QUADS] = vec4(tops[q], total, 0.0, 0.0);
+        if (FINISHES) value /= total;
+        result[result_at(index) + column] = value;
+    }
+    if (!FINISHES) {
+        if (writes && column == 0) result_quads[(result_at(index) + DIM) / 4] = vec4(top, total, 0, 0);
+    } else if (next_kind != NO_OPERAND) {
+        const float norm_weight = vector_value(next_norm, index % heads * DIM + column % DIM, 1.0);
+        write_operand(next_kind, writes ? (index * DIM + column) / UNIT : NONE, value, norm_weight);
+    }
+}
+
+void join_teams() {
+    if (octet == 0) {
+        [[unroll]] for (uint q = 0; q < QUERIES; q++) team_tops[q * TEAMS + team] = tops[q];
+    }
+    [[dont_unroll]] for (uint query = 0; query < QUERIES; query++) {
+        barrier();
+        float top = LOWEST;
+        [[unroll]] for (uint t = 0; t < TEAMS; t++) top = max(top, team_tops[query * TEAMS + t]);
+        const float fade = exp2(tops[0] - top);
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            pool[i * PITCH + gl_LocalInvocationIndex] = outputs[0].first[i] * fade;
+            pool[(i + 4) * PITCH + gl_LocalInvocationIndex] = outputs[0].second[i] * fade;
+        }
+        if (octet == 0) team_totals[team] = totals[0] * fade;
+        barrier();
+        write_query(query_index(query), top);
+        // Indexing these by a variable would move them out of the registers.
+        [[unroll]] for (uint q = 1; q < QUERIES; q++) {
+            outputs[q - 1] = outputs[q], tops[q - 1] = tops[q], totals[q - 1] = totals[q];
+        }
     }
 }
 
 void main() {
-    const uint thread = gl_LocalInvocationIndex, slot = thread % PAGE, share = thread / PAGE;
-    const uint slice = thread / QUADS, quad = thread % QUADS;
-    const uint first_slot = slice % SLICES * (PAGE / SLICES);
+    team = gl_LocalInvocationIndex / OCTETS, octet = gl_LocalInvocationIndex % OCTETS;
     find_work();
     if (run.rows == 0) return;
+    const uint stride = gl_NumWorkGroups.x * STRETCH, own = team * TEAM_KEYS;
+    uint start = (first_key / STRETCH + gl_WorkGroupID.x) * STRETCH;
+    sheet = find_sheet(start + own);
+    fetch(keys, KEYS, start + own);
+    fetch(values, VALUES, start + own);
 
-    for (uint i = thread; i < QUERIES * QUADS; i += THREADS) {
-        const uint index = query_index(i / QUADS);
-        shared_queries[i] = index == NONE ? vec4(0.0) : queries[index * QUADS + i % QUADS];
+    if (STORES) hold_heads(run.first_row);
+    [[unroll]] for (uint q = 0; q < QUERIES; q++) {
+        own_queries[q] = STORES ? held_octet(q, octet) : read_query(q, octet);
+        outputs[q] = Octet(vec4(0.0), vec4(0.0));
+        tops[q] = NO_SCORE, totals[q] = 0.0;
     }
-    if (thread < QUERIES) tops[thread] = LOWEST;
-    [[unroll]] for (uint i = 0; i < OWN_QUERIES; i++) own_tops[i] = LOWEST;
-    [[unroll]] for (uint q = 0; q < QUERIES; q++) outputs[q] = vec4(totals[q] = 0.0);
-    barrier();
 
-    const uint first = first_key / PAGE + gl_WorkGroupID.x;
-    for (uint number = first; number <= last_key / PAGE; number += gl_NumWorkGroups.x) {
-        const uint sheet = find_sheet(number), page_start = number * PAGE;
-        if (sheet == NONE) continue;
-        vec4 early[UNROLL];  // these travel while the scores are worked out
-        [[unroll]] for (uint i = 0; i < UNROLL; i++) {
-            early[i] = read_quad(sheet, VALUES, page_start + first_slot + i, quad);
-        }
-        score_page(sheet, page_start, slot, share);
+    [[dont_unroll]] for (; start <= last_key; start += stride) {
+        const uint first = start + own, next_sheet = find_sheet(first + stride);
+        const bool present = sheet != NONE;
+        if (STORES) store_own(first);
+        share_products();
+        sheet = next_sheet;
+        fetch(keys, KEYS, first + stride);
         barrier();
-        weigh_page(page_start, slot, share);
+        sum_scores(first, present);
         barrier();
-        [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-            outputs[q] *= fades[q];
-            totals[q] *= fades[q];
-        }
-        [[unroll]] for (uint i = 0; i < UNROLL; i++) add_value(early[i], first_slot + i);
-        for (uint done = UNROLL; done < PAGE / SLICES; done += UNROLL) {
-            [[unroll]] for (uint i = 0; i < UNROLL; i++) {
-                const uint own = first_slot + done + i;
-                add_value(read_quad(sheet, VALUES, page_start + own, quad), own);
-            }
-        }
+        add_values();
+        fetch(values, VALUES, first + stride);
     }
-    write_parts(slice, quad);
+    join_teams();
 }

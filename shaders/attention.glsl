@@ -1,14 +1,17 @@
-// What both attention kernels share. A workgroup takes a run of rows, some query heads of one KV
-// head, and every n-th page. It leaves an unnormalised part, which merge.comp joins with the rest.
-#define CACHE_ACCESS readonly
+// What the attention kernels share. A workgroup takes a run of rows, some query heads of one KV
+// head, and every n-th stretch of keys.
 #include "cache.glsl"
 
 layout(constant_id = 3) const uint HEADS = 4;  // query heads to a workgroup
 layout(constant_id = 4) const uint QUERIES = 4;  // at least HEADS times a run's rows
+// Whether it sees every key, and so writes the answer: [row][head][DIM]. If not, it leaves a part
+// for merge.comp, as [row][head][part]: DIM weighted values, largest score, sum of the weights, 0, 0.
+layout(constant_id = 5) const bool FINISHES = false;
 
-layout(binding = 3) readonly buffer Queries { vec4 queries[]; };  // scaled for exp2
-// [row][head][part]: QUADS of weighted values, then (largest score, sum of the weights).
-layout(binding = 4) writeonly buffer Parts { vec4 part_quads[]; };
+layout(binding = 4) readonly buffer Source { float source[]; };  // [row][q, k and v]
+layout(binding = 5) buffer Queries { vec4 queries[]; };  // [row][head], scaled for exp2
+layout(binding = 6) writeonly buffer Result { float result[]; };
+layout(binding = 6) writeonly buffer ResultQuads { vec4 result_quads[]; };
 
 layout(push_constant) uniform Arguments {
     uint runs_at;
@@ -17,32 +20,69 @@ layout(push_constant) uniform Arguments {
     uint page_count;
     uint heads;
     uint kv_heads;
+    uint head_dim;
     uint group;
     uint group_offset;
     uint window;
     uint first_part;
     uint parts;
+    uint turns_at;
+    uint pairs;
+    uint interleaved;
+    uint q_norm;
+    uint k_norm;
+    float q_eps;
+    float k_eps;
+    float q_scale;
+    uint next_kind;
+    uint next_norm;
+};
+
+// A running maximum starts here, so far above a masked score that its weight is zero.
+const float NO_SCORE = LOWEST / 2;
+
+// Adjacent rows of one sequence.
+struct Run {
+    uint first_row;
+    uint rows;  // zero for padding
+    uint position;
+    uint table;  // where the sequence's pages start in a page table
 };
 
 Run run;
 uint kv_head, first_member, first_key, last_key;
 
-uint first_seen(uint position) { return position + 1 - min(position + 1, window); }
+void read_run(uint index) {
+    const uint at = runs_at + 4 * index;
+    run = Run(step_words[at], step_words[at + 1], step_words[at + 2], step_words[at + 3]);
+    first_key = run.position + 1 - min(run.position + 1, window);
+    last_key = run.position + run.rows - 1;
+}
+
+// The last run sees the most keys, so it starts first.
+uint run_index() { return gl_NumWorkGroups.z - 1 - gl_WorkGroupID.z; }
 
 void find_work() {
-    // The last run sees the most keys, so it starts first.
-    run = read_run(runs_at, gl_NumWorkGroups.z - 1 - gl_WorkGroupID.z);
+    read_run(run_index());
     kv_head = gl_WorkGroupID.y % kv_heads;
     first_member = gl_WorkGroupID.y / kv_heads * HEADS;
-    first_key = first_seen(run.position);
-    last_key = run.position + run.rows - 1;
+}
+
+// NONE where the group, or this shard's part of it, has no such member.
+uint query_head(uint query) {
+    const uint member = first_member + query % HEADS, head = kv_head * group + member - group_offset;
+    return member < group && head < heads ? head : NONE;
 }
 
 // A query's place in [row][head], or NONE.
 uint query_index(uint query) {
-    const uint member = first_member + query % HEADS, head = kv_head * group + member - group_offset;
-    const bool exists = query / HEADS < run.rows && member < group && head < heads;
-    return exists ? (run.first_row + query / HEADS) * heads + head : NONE;
+    const bool exists = query / HEADS < run.rows && query_head(query) != NONE;
+    return exists ? (run.first_row + query / HEADS) * heads + query_head(query) : NONE;
+}
+
+Octet read_query(uint query, uint octet) {
+    const uint index = query_index(query), at = 2 * (index * OCTETS + octet);
+    return index == NONE ? Octet(vec4(0.0), vec4(0.0)) : Octet(queries[at], queries[at + 1]);
 }
 
 bool sees(uint query, uint key) {
@@ -50,19 +90,18 @@ bool sees(uint query, uint key) {
     return key <= position && position - key < window;
 }
 
-uint part_at(uint index) { return (index * parts + first_part + gl_WorkGroupID.x) * (QUADS + 1); }
+uint result_at(uint index) {
+    return FINISHES ? index * DIM : (index * parts + first_part + gl_WorkGroupID.x) * (DIM + 4);
+}
 
-// NONE if the page lies in another chunk.
-uint find_sheet(uint page_number) {
-    const uint page = step_words[pages_at + run.table + page_number] - first_page;
+// NONE if the run sees nothing of the key's page, or if that lies in another chunk.
+uint find_sheet(uint key) {
+    if (key / PAGE < first_key / PAGE || key / PAGE > last_key / PAGE) return NONE;
+    const uint page = step_words[pages_at + run.table + key / PAGE] - first_page;
     return page < page_count ? page * kv_heads + kv_head : NONE;
 }
 
-// A slot that no row sees may hold anything, so it reads as the nearest one that is seen.
-vec4 read_quad(uint sheet, uint side, uint key, uint quad) {
-    const uint slot = clamp(key, first_key, last_key) % PAGE, at = quad_at(sheet, side, slot, quad);
-    if (KV_TYPE == KV_F32) return cache_f32[at];
-    if (KV_TYPE == KV_F16) return unpack_halves(cache_f16[at]);
-    const vec2 scales = unpackHalf2x16(cache_words[scales_at(sheet, side, slot, quad)]);
-    return signed_bytes(cache_words[at]) * (quad % 16 < 8 ? scales.x : scales.y);
+// A slot that no row sees may hold anything, so it reads as zeros.
+Stored read_seen(uint sheet, uint side, uint key, uint octet) {
+    return read_octet(key < first_key || key > last_key ? NONE : sheet, side, key % PAGE, octet);
 }

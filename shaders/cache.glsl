@@ -1,35 +1,68 @@
-// The KV cache. A page has two sheets for each KV head: keys, then values. A sheet holds quads of
-// four numbers: keys as [quad][slot] and values as [slot][quad], which is how attention reads them.
-// An int8 sheet ends with f16 scales, one for every 32 numbers, as [pair of scales][slot].
+// The KV cache. A page has two sheets for each KV head: keys, then values. A sheet is [slot][octet],
+// an octet being eight numbers. An int8 sheet ends with f16 scales, one for every 32 numbers, as
+// [pair of scales][slot].
 
 const uint KV_F32 = 0, KV_F16 = 1, KV_INT8 = 2;
 layout(constant_id = 1) const uint KV_TYPE = KV_F16;
-layout(constant_id = 2) const uint QUADS = 32;  // of a head, padded with zeros
+layout(constant_id = 2) const uint OCTETS = 16;  // of a head, padded with zeros
 
-const uint PAGE = 64, KEYS = 0, VALUES = 1;
-const uint SHEET = PAGE * (QUADS + (KV_TYPE == KV_INT8 ? (QUADS + 15) / 16 : 0));  // in quads
+const uint PAGE = 64, KEYS = 0, VALUES = 1, DIM = 8 * OCTETS;
+const uint SHEET = PAGE * OCTETS + (KV_TYPE == KV_INT8 ? (OCTETS + 7) / 8 * PAGE / 2 : 0);
 
-layout(binding = 2) CACHE_ACCESS buffer Cache { vec4 cache_f32[]; };
-layout(binding = 2) CACHE_ACCESS buffer CacheHalves { uvec2 cache_f16[]; };
-layout(binding = 2) CACHE_ACCESS buffer CacheWords { uint cache_words[]; };
+layout(binding = 2) buffer Cache { uvec4 cache_pieces[]; };
+layout(binding = 2) buffer CacheCodes { uvec2 cache_codes[]; };
+layout(binding = 2) buffer CacheScales { uint cache_scales[]; };
 
-uint quad_at(uint sheet, uint side, uint slot, uint quad) {
-    return (2 * sheet + side) * SHEET + (side == KEYS ? quad * PAGE + slot : slot * QUADS + quad);
-}
-
-uint scales_at(uint sheet, uint side, uint slot, uint quad) {
-    return (2 * sheet + side) * SHEET + (QUADS + quad / 16) * PAGE + slot;
-}
-
-// Adjacent rows of one sequence.
-struct Run {
-    uint first_row;
-    uint rows;  // zero for padding
-    uint position;
-    uint table;  // where the sequence's pages start in a page table
+// An octet as the cache holds it. Zeros stand for zeros in every type.
+struct Stored {
+    uvec4 first;
+    uvec4 second;
 };
 
-Run read_run(uint runs_at, uint index) {
-    const uint at = runs_at + 4 * index;
-    return Run(step_words[at], step_words[at + 1], step_words[at + 2], step_words[at + 3]);
+struct Octet {
+    vec4 first;
+    vec4 second;
+};
+
+uint octet_at(uint sheet, uint side, uint slot, uint octet) {
+    return (2 * sheet + side) * SHEET + slot * OCTETS + octet;
+}
+
+uint scales_at(uint sheet, uint side, uint slot, uint octet) {
+    return 2 * (2 * sheet + side) * SHEET + (2 * OCTETS + octet / 8) * PAGE + slot;
+}
+
+Stored read_octet(uint sheet, uint side, uint slot, uint octet) {
+    Stored stored = Stored(uvec4(0), uvec4(0));
+    const uint at = octet_at(sheet, side, slot, octet);
+    if (sheet == NONE) return stored;
+    if (KV_TYPE == KV_F32) {
+        stored = Stored(cache_pieces[2 * at], cache_pieces[2 * at + 1]);
+    } else if (KV_TYPE == KV_F16) {
+        stored.first = cache_pieces[at];
+    } else {
+        stored.first.xyz = uvec3(cache_codes[at], cache_scales[scales_at(sheet, side, slot, octet)]);
+    }
+    return stored;
+}
+
+Octet widened(Stored stored, uint octet) {
+    const uvec4 words = stored.first;
+    if (KV_TYPE == KV_F32) return Octet(uintBitsToFloat(words), uintBitsToFloat(stored.second));
+    if (KV_TYPE == KV_F16) return Octet(unpack_halves(words.xy), unpack_halves(words.zw));
+    const float scale = unpackHalf2x16(words.z >> (octet / 4 % 2 * 16)).x;
+    return Octet(signed_bytes(words.x) * scale, signed_bytes(words.y) * scale);
+}
+
+uvec4 as_halves(Octet values) { return uvec4(pack_halves(values.first), pack_halves(values.second)); }
+
+// These two are for the float types.
+Stored narrowed(Octet values) {
+    if (KV_TYPE == KV_F16) return Stored(as_halves(values), uvec4(0));
+    return Stored(floatBitsToUint(values.first), floatBitsToUint(values.second));
+}
+
+void write_octet(uint at, Stored stored) {
+    cache_pieces[KV_TYPE == KV_F32 ? 2 * at : at] = stored.first;
+    if (KV_TYPE == KV_F32) cache_pieces[2 * at + 1] = stored.second;
 }

@@ -15,13 +15,13 @@ layout(push_constant) uniform Arguments {
     uint first_column;
     uint heads;
     uint head_dim;
-    uint quads;
+    uint part_size;
     uint parts;
     uint next_kind;
     uint next_norm;
 };
 
-const uint COLUMNS = gl_WorkGroupSize.x / SLICES;
+const uint COLUMNS = gl_WorkGroupSize.x / SLICES, IN_FLIGHT = 4;
 
 shared vec4 slices[gl_WorkGroupSize.x];
 
@@ -38,9 +38,16 @@ void main() {
     const bool ours = column >= first_column && head < heads;
 
     vec3 total = vec3(0.0, 0.0, LOWEST);
-    for (uint part = slice; ours && part < parts; part += SLICES) {
-        const uint at = ((row * heads + head) * parts + part) * 4 * (quads + 1), end = at + 4 * quads;
-        total = merged(total, vec3(part_values[at + own], part_values[end + 1], part_values[end]));
+    for (uint first = slice; ours && first < parts; first += IN_FLIGHT * SLICES) {
+        vec3 loaded[IN_FLIGHT];
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
+            const uint at = ((row * heads + head) * parts + min(first + i * SLICES, parts - 1)) * part_size;
+            const uint end = at + part_size - 4;
+            loaded[i] = vec3(part_values[at + own], part_values[end + 1], part_values[end]);
+        }
+        [[unroll]] for (uint i = 0; i < IN_FLIGHT; i++) {
+            if (first + i * SLICES < parts) total = merged(total, loaded[i]);
+        }
     }
     if (SLICES > 1) {
         slices[thread].xyz = total;

@@ -1,106 +1,128 @@
-"""Dispatches attention: store the step's keys and values, attend in parts, merge the parts."""
+"""Dispatches attention: store the step's keys and values, attend in parts, merge the parts.
+
+Where it can, one kernel does all three: in decode, a dispatch costs more than its work.
+"""
 
 import math
 
 from dllama.backends.vulkan.commands import NONE
-from dllama.backends.vulkan.kv_cache import KV_TYPES, head_quads
+from dllama.backends.vulkan.kv_cache import KV_TYPES, head_octets
 from dllama.backends.vulkan.memory import Region, ceil_div
 from dllama.backends.vulkan.pipelines import Kernel, kernel
 from dllama.backends.vulkan.products import Operand, hand_over
 from dllama.backends.vulkan.script import Script
-from dllama.backends.vulkan.tuning import power_below
+from dllama.backends.vulkan.tuning import AttentionTile, power_below
 from dllama.backends.vulkan.weights import UNIT
 from dllama.graph.ops import Attend
 from dllama.graph.step import PAGE_POSITIONS
 
-_STORE_THREADS = 64  # the quads of the widest head
-
-
-def _queries(script: Script, op: Attend) -> Region:
-    return script.memory.scratch("queries", script.rows * op.heads * 4 * head_quads(op))
-
-
-def _cache_constants(script: Script, op: Attend) -> dict[str, int]:
-    return {"kv_type": KV_TYPES[script.graph.kv_type], "quads": head_quads(op)}
-
-
-def _page_arguments(script: Script, op: Attend, pages: range) -> dict[str, int]:
-    return {
-        "pages_at": script.layout.window_pages_at if op.window else script.layout.pages_at,
-        "first_page": pages.start,
-        "page_count": len(pages),
-        "heads": op.heads,
-        "kv_heads": op.kv_heads,
-    }
-
-
-def store(script: Script, op: Attend) -> None:
-    for pages, chunk in script.cache.chunks(op):
-        script.run(
-            kernel("store_kv", _STORE_THREADS, **_cache_constants(script, op)),
-            (op.heads + 2 * op.kv_heads, script.rows, 1),
-            {"cache": chunk, "source": script.buffer(op.src), "queries": _queries(script, op)},
-            runs_at=script.layout.single_rows_at,
-            head_dim=op.head_dim,
-            turns_at=script.layout.turns_at[op.rope],
-            pairs=len(op.rope.frequencies),
-            interleaved=op.rope.interleaved,
-            q_norm=script.norm_at(op.q_norm),
-            k_norm=script.norm_at(op.k_norm),
-            q_eps=op.q_norm.eps if op.q_norm else 0,
-            k_eps=op.k_norm.eps if op.k_norm else 0,
-            q_scale=op.scale / math.log(2),
-            **_page_arguments(script, op, pages),
-        )
-
-
-def _choose_kernel(script: Script, op: Attend) -> tuple[Kernel, int]:
-    """Also returns a workgroup's query heads."""
-    tuning, quads = script.tuning, head_quads(op)
-    tile = tuning.attention_tile(op, script.bucket.run_rows)
-    slices = power_below(tuning.threads // quads)
-    lengths = quads * PAGE_POSITIONS // tuning.threads, PAGE_POSITIONS // slices
-    constants = _cache_constants(script, op) | {
-        "heads": tile.heads,
-        "queries": tile.heads * tile.rows,
-        "unroll": math.gcd(1 if tuning.modest else 8, *lengths),
-        "slices": slices,
-    }
-    return kernel("attend", tuning.threads, **constants), tile.heads
+_STORED_PER_THREAD = 4
 
 
 def attend(script: Script, op: Attend, then: Operand | None) -> None:
-    bucket, layout, quads = script.bucket, script.layout, head_quads(op)
-    chosen, heads = _choose_kernel(script, op)
-    head_groups, runs = op.kv_heads * ceil_div(op.group, heads), bucket.runs or bucket.rows
+    bucket, layout, size = script.bucket, script.layout, 8 * head_octets(op)
     depth = bucket.depth
     if op.window:
         depth = min(depth, ceil_div(op.window + bucket.run_rows, PAGE_POSITIONS) + 1)
-    splits = script.tuning.attention_splits(head_groups * runs, depth)
-    chunks = list(script.cache.chunks(op))
-    parts = splits * len(chunks)
-    region = script.memory.scratch("attention", script.rows * op.heads * parts * 4 * (quads + 1))
-    run_work = 16 * bucket.run_rows * op.heads * quads * depth * PAGE_POSITIONS
+    runs, chunks = bucket.runs or bucket.rows, list(script.cache.chunks(op))
+    tile = script.tuning.attention_tile(script.graph, op, bucket.run_rows, runs, depth)
+    parts = tile.splits * len(chunks)
+    stores = bucket.run_rows == 1 and script.graph.kv_type != "q80" and not bucket.runs
+    fills_result = script.graph.buffers[op.dst] == op.heads * size and size % UNIT == 0
+    finishes = parts == 1 and fills_result and size == op.head_dim
+
+    buffers = {
+        "source": script.buffer(op.src),
+        "queries": script.memory.scratch("queries", script.rows * op.heads * size),
+    }
+    if not stores:
+        _store(script, op, buffers)
+    if finishes:
+        buffers["result"] = script.buffer(op.dst)
+    else:
+        words = script.rows * op.heads * parts * (size + 4)
+        buffers["result"] = script.memory.scratch("attention", words)
+    arguments: dict[str, float] = {"parts": parts}
+    if not tile.on_matrices:
+        handover = hand_over(script, then if finishes else None)
+        buffers, arguments = buffers | handover.buffers, arguments | handover.arguments
+
+    chosen = _choose_kernel(script, op, tile, stores, finishes)
+    run_work = 4 * bucket.run_rows * op.heads * size * depth * PAGE_POSITIONS
     runs_at_once = max(1, script.tuning.work_limit // run_work)
     for index, (pages, chunk) in enumerate(chunks):
         for first_run in range(0, runs, runs_at_once):
             count = min(runs_at_once, runs - first_run)
             script.run(
                 chosen,
-                (splits, head_groups, count),
-                {"cache": chunk, "queries": _queries(script, op), "parts": region},
+                (tile.splits, op.kv_heads * ceil_div(op.group, tile.heads), count),
+                buffers | {"cache": chunk},
                 count * run_work,
                 runs_at=(layout.runs_at if bucket.runs else layout.single_rows_at) + 4 * first_run,
-                group=op.group,
-                group_offset=op.group_offset,
-                window=op.window or NONE,
-                first_part=index * splits,
-                parts=parts,
-                **_page_arguments(script, op, pages),
+                first_part=index * tile.splits,
+                **_arguments(script, op, pages) | arguments,
             )
+    if not finishes:
+        _merge(script, op, buffers["result"], parts, then)
 
+
+def _cache_constants(script: Script, op: Attend) -> dict[str, int]:
+    return {"kv_type": KV_TYPES[script.graph.kv_type], "octets": head_octets(op)}
+
+
+def _arguments(script: Script, op: Attend, pages: range) -> dict[str, float]:
+    return {
+        "pages_at": script.layout.window_pages_at if op.window else script.layout.pages_at,
+        "first_page": pages.start,
+        "page_count": len(pages),
+        "heads": op.heads,
+        "kv_heads": op.kv_heads,
+        "head_dim": op.head_dim,
+        "group": op.group,
+        "group_offset": op.group_offset,
+        "window": op.window or NONE,
+        "turns_at": script.layout.turns_at[op.rope],
+        "pairs": len(op.rope.frequencies),
+        "interleaved": op.rope.interleaved,
+        "q_norm": script.norm_at(op.q_norm),
+        "k_norm": script.norm_at(op.k_norm),
+        "q_eps": op.q_norm.eps if op.q_norm else 0,
+        "k_eps": op.k_norm.eps if op.k_norm else 0,
+        "q_scale": op.scale / math.log(2),
+    }
+
+
+def _store(script: Script, op: Attend, buffers: dict[str, Region]) -> None:
+    threads = script.tuning.threads
+    held = _STORED_PER_THREAD * threads // (8 * head_octets(op))
+    for pages, chunk in script.cache.chunks(op):
+        script.run(
+            kernel("store_kv", threads, held=held, **_cache_constants(script, op)),
+            (ceil_div(op.heads + 2 * op.kv_heads, held), script.rows, 1),
+            buffers | {"cache": chunk},
+            0,
+            runs_at=script.layout.single_rows_at,
+            **_arguments(script, op, pages),
+        )
+
+
+def _choose_kernel(
+    script: Script, op: Attend, tile: AttentionTile, stores: bool, finishes: bool
+) -> Kernel:
+    constants = _cache_constants(script, op) | {
+        "heads": tile.heads,
+        "queries": tile.queries,
+        "finishes": finishes,
+    }
+    if tile.on_matrices and (shape := script.tuning.matrix_shape):
+        constants |= {"stretch": tile.keys, **shape._asdict()}
+        return kernel("attend_matrix", tile.threads, **constants)
+    return kernel("attend", tile.threads, team_keys=tile.keys, stores=stores, **constants)
+
+
+def _merge(script: Script, op: Attend, region: Region, parts: int, then: Operand | None) -> None:
     threads, width = script.tuning.threads, script.graph.buffers[op.dst]
-    slices = min(threads // UNIT, power_below(parts))
+    slices = min(threads // UNIT, power_below(parts // 2))
     buffers, arguments = hand_over(script, then)
     script.run(
         kernel("merge", threads, slices=slices),
@@ -111,7 +133,7 @@ def attend(script: Script, op: Attend, then: Operand | None) -> None:
         first_column=op.dst_offset,
         heads=op.heads,
         head_dim=op.head_dim,
-        quads=quads,
+        part_size=8 * head_octets(op) + 4,
         parts=parts,
         **arguments,
     )

@@ -8,19 +8,20 @@ from dllama.graph.ops import Attend, Graph
 from dllama.graph.step import PAGE_POSITIONS
 
 KV_TYPES = {"f32": 0, "f16": 1, "q80": 2}
-_QUAD_BYTES = {"f32": 16, "f16": 8, "q80": 4}
+_OCTET_BYTES = {"f32": 32, "f16": 16, "q80": 8}
 _FIRST_PAGES = 16
 
 
-def head_quads(op: Attend) -> int:
+def head_octets(op: Attend) -> int:
     """A head is padded to a multiple of 16 numbers, which is what matrix units take."""
-    return ceil_div(op.head_dim, 16) * 4
+    return ceil_div(op.head_dim, 16) * 2
 
 
 class _Layer:
     def __init__(self, op: Attend, kv_type: str, binding_limit: int) -> None:
-        quads = head_quads(op) + (ceil_div(head_quads(op), 16) if kv_type == "q80" else 0)
-        self.page_bytes = 2 * op.kv_heads * PAGE_POSITIONS * quads * _QUAD_BYTES[kv_type]
+        scale_bytes = 4 * ceil_div(head_octets(op), 8) if kv_type == "q80" else 0
+        slot_bytes = head_octets(op) * _OCTET_BYTES[kv_type] + scale_bytes
+        self.page_bytes = 2 * op.kv_heads * PAGE_POSITIONS * slot_bytes
         self.chunk_pages = max(1, binding_limit // self.page_bytes)
         self.windowed = bool(op.window)
         self.chunks: list[Buffer] = []

@@ -146,7 +146,6 @@ def _lower_op(
 ) -> HeadResults | None:
     match op:
         case Attend():
-            attention.store(script, op)
             attention.attend(script, op, then)
         case Add():
             _add(script, op)

@@ -87,8 +87,10 @@ class VulkanProgram:
         while depth * PAGE_POSITIONS <= last_position:
             depth *= _DEPTH_FACTOR
         row_bucket = self._tuning.row_bucket(rows)
-        run_rows = self._run_rows(row_bucket) if rows > len(step.pages) else 1
-        starts = run_starts(step, run_rows) if run_rows > 1 else None
+        run_rows, starts = 1, None
+        if rows > len(step.pages):
+            run_rows = self._run_rows(row_bucket)
+            starts = run_starts(step, run_rows)
         self._bucket = bucket = Bucket(
             rows=row_bucket,
             wanted=self._tuning.row_bucket(wanted),
@@ -162,8 +164,8 @@ class VulkanProgram:
         self._device.pipelines.save()
 
     def _run_rows(self, rows: int) -> int:
-        tiles = (self._tuning.attention_tile(op, rows) for op in self._attention_shapes)
-        return min((tile.rows for tile in tiles), default=1)
+        most = (self._tuning.run_rows(self._graph, op) for op in self._attention_shapes)
+        return min([rows, *most])
 
     def _script(self) -> Script:
         bucket, windowed = self._bucket, True in self._cache.capacity

@@ -21,7 +21,7 @@ class Bucket(NamedTuple):
     gathers: bool  # only some rows are wanted
     candidates: int
     depth: int  # pages
-    runs: int  # zero if attention takes the rows one by one
+    runs: int  # zero if every sequence has one row
     run_rows: int
     table_words: int
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dllama.backends.vulkan.adapter import MATRIX, PORTABLE, Adapter, MatrixShape
-from dllama.backends.vulkan.kv_cache import head_quads
+from dllama.backends.vulkan.kv_cache import head_octets
 from dllama.backends.vulkan.memory import ceil_div
 from dllama.backends.vulkan.weights import TILE_ROWS, Matrix
-from dllama.graph.ops import Attend
-from dllama.graph.step import PAGE_POSITIONS
+from dllama.graph.ops import Attend, Graph
+from dllama.graph.step import MAX_STEP_ROWS
 
 _LARGEST_BINDING = 1 << 30  # every device can allocate this much at once
 _SMALL_SHARED_BYTES = 16 << 10
+_SHORT_PAGES = 8  # one core reads this many sooner than a second dispatch could merge parts
 # Operations in one submission: a fraction of a second, so that no watchdog fires.
 _WORK_LIMITS = {"discrete": 200 * 10**9, "integrated": 40 * 10**9, "software": 10**9}
 
@@ -23,6 +24,11 @@ def power_above(count: int) -> int:
 
 def power_below(count: int) -> int:
     return 1 << (max(1, count).bit_length() - 1)
+
+
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal shares that hold `most` at most."""
+    return ceil_div(count, ceil_div(count, most))
 
 
 class MatmulTile(NamedTuple):
@@ -58,8 +64,12 @@ MATMUL_TILES = [
 
 
 class AttentionTile(NamedTuple):
+    on_matrices: bool
+    threads: int
     heads: int
-    rows: int
+    queries: int
+    keys: int  # at a time, for a team or (on matrices) for the workgroup
+    splits: int = 1
 
 
 @dataclass(frozen=True)
@@ -151,15 +161,43 @@ class Tuning:
 
         return list(filter(fits, MATMUL_TILES))
 
-    def attention_tile(self, op: Attend, rows: int) -> AttentionTile:
-        """How many query heads and rows share one read of the keys, for runs of up to `rows`."""
-        shares = self.threads // PAGE_POSITIONS
-        query_bytes = 16 * head_quads(op) + 4 * PAGE_POSITIONS * (shares + 2) + 8
-        room = (self.shared_bytes - 16 * self.threads - 4 * PAGE_POSITIONS) // query_bytes
-        queries = min(room, 4 if self.modest else 8)
-        heads = ceil_div(op.group, ceil_div(op.group, queries))
-        return AttentionTile(heads, min(rows, queries // heads))
+    def run_rows(self, graph: Graph, op: Attend) -> int:
+        """How many rows of a sequence may share one read of its keys."""
+        tile = self._matrix_attention(graph, op) or self._team_attention(
+            op, op.group, MAX_STEP_ROWS
+        )
+        return tile.queries // tile.heads
 
-    def attention_splits(self, groups: int, pages: int) -> int:
-        """Into how many parts the keys go, when there are `groups` workgroups without any."""
-        return min(pages, power_below(4 * self.cores // groups))
+    def attention_tile(
+        self, graph: Graph, op: Attend, run_rows: int, runs: int, pages: int
+    ) -> AttentionTile:
+        """Spreads the work over the cores: by heads while the context is short, then by keys."""
+        tile = self._matrix_attention(graph, op) if run_rows > 1 else None
+        if not tile and pages <= _SHORT_PAGES:
+            heads = ceil_div(op.heads * runs, 2 * self.cores)
+            return self._team_attention(op, power_above(heads), run_rows)
+        tile = tile or self._team_attention(op, op.group, run_rows)
+        groups = runs * op.kv_heads * ceil_div(op.group, tile.heads)
+        return tile._replace(splits=max(1, min(pages, 2 * self.cores // groups)))
+
+    def _team_attention(self, op: Attend, most_heads: int, most_rows: int) -> AttentionTile:
+        octets, most = head_octets(op), 2 if self.modest else 4 if most_rows == 1 else 8
+        heads = _even_share(op.group, min(most, most_heads))
+        queries = heads * min(most_rows, most // heads)
+        threads = min(self.max_threads, 64 if self.modest else 512 if queries == 1 else 256)
+        if self.shared_bytes < 32 << 10:
+            threads = min(threads, 128)
+        teams = min(max(8, power_below(threads // octets)), 32)
+        keys = 2 if self.modest or queries > 4 else 4
+        return AttentionTile(False, teams * octets, heads, queries, keys)
+
+    def _matrix_attention(self, graph: Graph, op: Attend) -> AttentionTile | None:
+        shape = self.matrix_shape
+        if not shape or "f32" in (graph.activations, graph.kv_type):
+            return None
+        queries, keys = 4 * shape.m, max(2 * shape.n, shape.k, 8 * shape.subgroup_size // shape.m)
+        pieces = max(queries, 2 * keys) * (head_octets(op) + 1) + queries * (keys // 4 + 1)
+        if 16 * pieces > self.shared_bytes:
+            return None
+        heads = _even_share(op.group, shape.m)
+        return AttentionTile(True, 4 * shape.subgroup_size, heads, queries, keys)
