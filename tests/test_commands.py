@@ -85,6 +85,8 @@ def test_distributed_llamas_flags_are_taken(run):
     theirs = "--buffer-float-type f32 --topp 0.9 --seed 1 --net-turbo 0 --gpu-index -1 --nthreads 1"
     result = run("inference", *MODEL, *GREEDY, *theirs.split(), "--max-tokens", 4)
     assert result["ids"] == KNOWN["greedy_ids"][:4]
+    spare = ("--steps", 64, "--temperature", 0, "--port", 9990, "--buffer-float-type", "q40")
+    assert run("perplexity", *MODEL, "--prompt", KNOWN["prompt"], *spare)["tokens"] > 0
 
 
 def test_without_vulkan_the_default_is_the_cpu_and_a_fraction_is_refused():

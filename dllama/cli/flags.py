@@ -29,6 +29,11 @@ def count(text: str) -> int:
     return int(text)
 
 
+def _buffer_type(text: str) -> str:
+    """The flag allows a rounding, so our coarsest one serves for distributed-llama's q40."""
+    return "q80" if word(text) == "q40" else word(text)
+
+
 def _segments_as_layers(text: str) -> int:
     """distributed-llama has two segments to a layer."""
     if not (match := re.fullmatch(r"(\d+):(\d+)", text.strip())):
@@ -65,9 +70,6 @@ def add_node_flags(parser: argparse.ArgumentParser) -> None:
         "--timeout", type=float, metavar="S", help="name a lost node within this time (default: 10)"
     )
     add("--gpu-segments", dest="gpu_layers", type=_segments_as_layers, help=argparse.SUPPRESS)
-    # distributed-llama's, which have nothing to switch here
-    for ignored in ("--net-turbo", "--kv-cache-storage", "--packet-alignment"):
-        add(ignored, help=argparse.SUPPRESS)
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +77,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("context").add_argument
     add(
         "--buffer-float-type",
-        type=word,
+        type=_buffer_type,
         choices=_TYPES,
         help="activations in quantised matmuls and on the wire (default: q80 if quantised)",
     )

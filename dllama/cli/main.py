@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from dllama.cli.upstream import accept_spare_flags
 from dllama.errors import DllamaError, UsageError
 
 COMMANDS = (
@@ -64,6 +65,7 @@ def run(arguments: Sequence[str]) -> None:
         from dllama.cli.config import config_flags
 
         flags = config_flags(config, parser) + flags  # so the command line wins
+    accept_spare_flags(name, parser)
     command.run(parser.parse_args(flags))
 
 
