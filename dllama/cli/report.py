@@ -36,7 +36,12 @@ def describe(shard: Shard) -> str:
 
 def shards(runner: "Runner") -> list[dict[str, Any]]:
     return [
-        {"node": node, "device": holding.device, "weight_bytes": holding.weight_bytes}
+        {
+            "node": node,
+            "device": holding.device,
+            "weight_bytes": holding.weight_bytes,
+            "layers": list(range(holding.shard.layers.start, holding.shard.layers.stop)),
+        }
         for node, holdings in runner.holdings.items()
         for holding in holdings
     ]
