@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 _MAX_RECOVERIES = 5  # in a row, with no token between them
 
 
+class ClusterDown(DllamaError):
+    """The nodes that are left cannot run the model. A later `restart` may find more."""
+
+
 class Engine:
     """Threads may share one: whichever waits for a token steps everyone's requests together.
 
@@ -135,6 +139,8 @@ class Engine:
             try:
                 self.runner.close()
                 self.runner = self._source.start()
+            except DllamaError as error:
+                raise ClusterDown(str(error)) from None
             finally:
                 self.restarting = False
             self.scheduler.restart(self.runner)
@@ -176,8 +182,8 @@ class Engine:
         log.warning("%s; recovering", loss)
         try:
             self.restart()
-        except DllamaError as error:
-            raise DllamaError(f"{loss}, and without it {error}") from None
+        except ClusterDown as error:
+            raise ClusterDown(f"{loss}, and without it {error}") from None
 
     def _drop_if_too_long(self, request: Request) -> None:
         """A cluster that has lost a worker may hold a shorter context."""

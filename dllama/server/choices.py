@@ -1,0 +1,64 @@
+"""Reads a continuation's tokens as text, while the engine's thread adds to them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from dllama.engine.requests import Continuation
+from dllama.server.parser import Piece, ReplyParser
+from dllama.text.stream import TextStream
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class Update(NamedTuple):
+    pieces: list[Piece]
+    positions: Sequence[int]  # of the tokens behind them
+    finish: Finish | None = None
+
+
+class Choice:
+    def __init__(
+        self,
+        request: Continuation,
+        stream: TextStream,
+        parser: ReplyParser | None = None,
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
+        """`markers` are control tokens that the parser must see."""
+        self.request, self._stream, self._parser = request, stream, parser
+        self._markers = markers or {}
+        self.read_tokens = 0  # the engine may run on past a stop string
+        self.finished = False
+        self._unreported: list[int] = []
+
+    def read(self) -> list[Update]:
+        """One update for each new token that completes some text, and one for the end."""
+        request, updates = self.request, []
+        done = request.done  # first, or the last tokens could be missed
+        for position in range(request.prompt_length + self.read_tokens, len(request.tokens)):
+            self.read_tokens += 1
+            if (token := request.tokens[position]) in request.end_ids:
+                continue
+            self._unreported.append(position)
+            marker = self._markers.get(token)
+            text = self._stream.flush() + marker if marker else self._stream.push(token)
+            if pieces := self._pieces(text, last=False):
+                updates.append(Update(pieces, self._unreported))
+                self._unreported = []
+            if self._stream.stopped:
+                return [*updates, *self._end(stopped=True)]
+        if done and request.error:
+            raise request.error
+        return [*updates, *self._end(request.finish_reason == "stop")] if done else updates
+
+    def _end(self, stopped: bool) -> list[Update]:
+        self.finished = True
+        pieces = self._pieces(self._stream.flush(), last=True)
+        finish: Finish = "tool_calls" if self._parser and self._parser.calls else "stop"
+        last = Update([], [], finish if stopped else "length")
+        return [Update(pieces, self._unreported), last] if pieces or self._unreported else [last]
+
+    def _pieces(self, text: str, last: bool) -> list[Piece]:
+        if self._parser:
+            return self._parser.feed(text, last)
+        return [Piece("content", text)] if text else []

@@ -1,0 +1,52 @@
+"""Errors in the shape that OpenAI's clients read."""
+
+import logging
+from typing import Any
+
+from dllama.errors import ContextFull, DllamaError, UsageError
+
+log = logging.getLogger(__name__)
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(DllamaError):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @property
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": str(self), "type": _TYPES.get(self.status, usual)}
+        return {"error": error | {"param": self.param, "code": self.code}}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "2"} if self.status in (429, 503) else {}
+
+
+def invalid(param: str, message: str) -> ApiError:
+    return ApiError(400, message, param=param)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ContextFull):
+        # Coding agents look for OpenAI's words here, and then compact their history.
+        return ApiError(
+            400,
+            f"This model's maximum context length is {error.context} tokens, but the prompt has "
+            f"{error.tokens} tokens; shorten it, or raise the server's --max-seq-len",
+            "context_length_exceeded",
+        )
+    if isinstance(error, RecursionError):
+        return ApiError(400, "the request is nested too deeply")
+    if isinstance(error, DllamaError):
+        return ApiError(400 if isinstance(error, UsageError) else 500, str(error))
+    log.error("A request failed.", exc_info=error)
+    return ApiError(500, "the server failed on this request; its log has the cause")

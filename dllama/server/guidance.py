@@ -1,0 +1,88 @@
+"""Holds a reply to a grammar, through llguidance."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from types import SimpleNamespace
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from dllama.engine.requests import RequestFailed
+from dllama.engine.sampling import Mask
+from dllama.errors import UsageError
+from dllama.server.grammar_trial import require_harmless
+from dllama.text.tokenizer import Tokenizer
+
+_SPECIAL = b"\xff"  # llguidance's mark of a token that no text matches
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class _DeadEnd(RequestFailed, UsageError):
+    """A schema that nothing satisfies, or that outgrows llguidance's limits midway."""
+
+
+class Guidance:
+    def __init__(self, tokenizer: Tokenizer, size: int, markers: Mapping[int, str]) -> None:
+        """`markers` are control tokens that grammars treat as text."""
+        self._size = size
+        spellings = [
+            markers[token].encode() if token in markers else tokenizer.token_bytes(token)
+            for token in range(size)
+        ]
+        # One more than the model has, to stand for the end in a vocabulary that names none.
+        ends = [token for token in sorted(tokenizer.end_ids) if token < size] or [size]
+        tokens = [
+            spelling if spelling and token not in ends else _SPECIAL + b"[%d]" % token
+            for token, spelling in enumerate([*spellings, b""])
+        ]
+        source = _Source(eos_token_id=ends[0], bos_token_id=None, tokens=tokens)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(source), eos_token=ends)
+        self._compiled = lru_cache(maxsize=8)(self._compile)  # agents repeat their tools
+
+    def constraint(self, grammar: str) -> "GrammarConstraint":
+        return GrammarConstraint(self._compiled(grammar).deep_copy(), self._size)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        source = LLMatcher.grammar_from_lark(grammar)
+        require_harmless(source)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise UsageError(f"the JSON schema cannot be enforced: {_cause(matcher)}")
+        return matcher
+
+
+class _Source(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        """Nothing is encoded, since the grammars force no tokens."""
+        return []
+
+
+class GrammarConstraint:
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
+        self._matcher, self._size = matcher, size
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def allowed(self) -> Mask:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        if self._matcher.is_error() or not allowed.any():
+            raise self._failure()
+        return allowed
+
+    def push(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise self._failure()
+
+    def _failure(self) -> RequestFailed:
+        return _DeadEnd(f"the reply cannot follow the schema: {_cause(self._matcher)}")
+
+
+def _cause(matcher: LLMatcher) -> str:
+    first_line = matcher.get_error().partition("\n")[0]
+    return first_line.rpartition("JSON schema: ")[2][:300] or "no token fits"

@@ -1,0 +1,68 @@
+"""The listening socket, and uvicorn's run on it."""
+
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from dllama.errors import UsageError
+from dllama.server.service import Service
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port before the model loads. Connections are refused until it has."""
+    if port > 65535:
+        raise UsageError(f"--port {port} is above 65535")
+    try:
+        found = socket.getaddrinfo(host.strip().strip("[]"), port, proto=socket.IPPROTO_TCP)
+    except (OSError, UnicodeError):
+        raise UsageError(f"--host {host} is not an address or a known name") from None
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle off by the protocol
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise UsageError(
+            f"cannot listen on {host} port {port}: {error.strerror}; give another --host or --port"
+        ) from None
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, service: Service, on_ready: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients keep theirs, so they never meet a dead one
+            timeout_graceful_shutdown=5,
+        )
+        super().__init__(config)
+        self._service, self._on_ready = service, on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.start()
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.stop()
+        await super().shutdown(sockets)
+
+
+def serve(
+    app: ASGIApp, service: Service, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    """Until a signal. The engine is closed by then."""
+    try:
+        _Server(app, service, on_ready).run([listener])
+    finally:
+        service.stop()
+        service.join()

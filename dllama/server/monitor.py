@@ -1,0 +1,128 @@
+"""What the server has done: as Prometheus metrics, and as the page's picture of the cluster."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from dllama.engine.engine import Engine
+from dllama.engine.requests import Continuation
+from dllama.node.runner import Usage
+
+_HISTORY_SECONDS = 120
+_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class Monitor:
+    """The engine's thread writes, and replaces whole values; the event loop reads."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.generated_tokens = 0
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, namespace="dllama", registry=registry)
+
+        self.responses = counter("responses", "HTTP responses", "status")
+        self.disconnects = counter("disconnects", "Requests whose client left early")
+        self._prompt = counter("prompt_tokens", "Prompt tokens, cached ones included")
+        self._cached = counter("cached_tokens", "Prompt tokens found in the KV cache")
+        self._drafted = counter("drafted_tokens", "Guesses that were checked")
+        self._accepted = counter("accepted_tokens", "Guesses that were right")
+        self._first_token = Histogram(
+            "dllama_first_token_seconds", "Until a first token", buckets=_BUCKETS, registry=registry
+        )
+        self._usage: Mapping[str, Usage] = {}
+        self._nodes: list[dict[str, Any]] = []
+        self._speeds: deque[tuple[float, float]] = deque(maxlen=_HISTORY_SECONDS)
+        self._sampled_at, self._sampled_tokens = time.monotonic(), 0
+        self._ready = True
+        self.sample(engine.runner.usage())
+        registry.register(self)
+
+    def count_request(self, request: Continuation) -> None:
+        if request.generated:
+            self._prompt.inc(request.prompt_length)
+            self._cached.inc(request.reused_tokens or 0)
+            self._drafted.inc(request.drafted)
+            self._accepted.inc(request.accepted)
+            self._first_token.observe(request.first_token_time - request.started)
+
+    def sample(self, usage: Mapping[str, Usage]) -> None:
+        now = time.monotonic()
+        seconds = max(now - self._sampled_at, 1e-3)
+        self._speeds.append((now, (self.generated_tokens - self._sampled_tokens) / seconds))
+        names = dict.fromkeys([*usage, *self._engine.runner.holdings])
+        self._nodes = [self._node(name, usage.get(name), seconds) for name in names]
+        self._usage, self._sampled_at, self._sampled_tokens = usage, now, self.generated_tokens
+
+    def picture(self, ready: bool) -> dict[str, Any]:
+        engine, now, (running, waiting) = self._engine, time.monotonic(), self._load()
+        return {
+            "model": engine.checkpoint.name,
+            "ready": ready,
+            "context": engine.context,
+            "split": "pipeline" if engine.runner.stages > 1 else "tensor",
+            "running": running,
+            "waiting": waiting,
+            "kv_used": engine.scheduler.pages.used_share,
+            "nodes": self._nodes,
+            "speeds": [(round(at - now, 1), round(speed, 1)) for at, speed in list(self._speeds)],
+        }
+
+    def metrics(self, ready: bool) -> bytes:
+        self._ready = ready
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        running, waiting = self._load()
+        yield CounterMetricFamily("dllama_generated_tokens", "Tokens made", self.generated_tokens)
+        for name, text, value in (
+            ("ready", "0 while the cluster is being repaired", self._ready),
+            ("running_replies", "Replies in prefill or decode", running),
+            ("waiting_replies", "Replies in the queue", waiting),
+            ("kv_used_ratio", "KV pages in use", self._engine.scheduler.pages.used_share),
+        ):
+            yield GaugeMetricFamily(f"dllama_{name}", text, value)
+        for kind, field, text in (
+            (CounterMetricFamily, "compute_seconds", "Time spent computing"),
+            (CounterMetricFamily, "wait_seconds", "Time spent waiting for other nodes"),
+            (GaugeMetricFamily, "resident_bytes", "Resident memory"),
+        ):
+            family = kind(f"dllama_node_{field}", text, labels=["node"])
+            for node, used in self._usage.items():
+                family.add_metric([node], getattr(used, field))
+            yield family
+
+    def _load(self) -> tuple[int, int]:
+        requests = list(self._engine.scheduler.requests)
+        running = sum(request.table is not None for request in requests)
+        return running, len(requests) - running
+
+    def _node(self, name: str, used: Usage | None, seconds: float) -> dict[str, Any]:
+        def share(field: str) -> float:
+            if used is None or name not in self._usage:
+                return 0.0
+            spent: float = getattr(used, field) - getattr(self._usage[name], field)
+            return min(max(spent / seconds, 0.0), 1.0)
+
+        return {
+            "name": name,
+            "answers": used is not None,
+            "resident_bytes": used.resident_bytes if used else 0,
+            "compute": share("compute_seconds"),
+            "wait": share("wait_seconds"),
+            "devices": [
+                {
+                    "name": holding.device,
+                    "kind": "CPU" if holding.device.startswith("cpu (") else "GPU",
+                    "weight_bytes": holding.weight_bytes,
+                    "layers": (holding.shard.layers.start, holding.shard.layers.stop - 1),
+                }
+                for holding in self._engine.runner.holdings.get(name, ())
+            ],
+        }

@@ -1,0 +1,88 @@
+import { call, Refusal } from "./api.js";
+import { byId, element } from "./dom.js";
+
+const POLL_MS = 1000;
+const DEADLINE_MS = 5000;
+const CHART = { seconds: 120, height: 60 }; // the SVG's viewBox
+
+const percent = (share) => `${Math.round(100 * share)}%`;
+const weightsOf = (devices) => devices.reduce((sum, device) => sum + device.weight_bytes, 0);
+
+function size(bytes) {
+  if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  return `${(bytes / 2 ** 20).toFixed(bytes < 10 * 2 ** 20 ? 1 : 0)} MiB`;
+}
+
+// A bar of parts, each [name, share], over its legend.
+function meter(title, parts) {
+  const fills = parts.map(([name, share]) => {
+    const fill = element("span", name.toLowerCase());
+    fill.style.width = `${100 * share}%`;
+    return fill;
+  });
+  const legend = parts.map(([name, share]) =>
+    element("span", "key", element("i", name.toLowerCase()), `${name} ${percent(share)}`));
+  const heading = element("div", "row", element("span", "quiet", title), element("span", "", ...legend));
+  return element("div", "meter", heading, element("div", "bar", ...fills));
+}
+
+function nodeCard(node, allWeights) {
+  const share = (kind) => weightsOf(node.devices.filter((d) => d.kind === kind)) / allWeights;
+  const memory = node.answers ? `${size(node.resident_bytes)} in memory` : "not answering";
+  const devices = node.devices.map(({ name, layers, weight_bytes: bytes }) =>
+    element("li", "row", element("span", "", name),
+      element("span", "", `layers ${layers[0]}–${layers[1]} · ${size(bytes)}`)));
+  return element("section", node.answers ? "card node" : "card node lost",
+    element("div", "row", element("h3", "", node.name), element("span", "memory", memory)),
+    meter("Share of the model", [["CPU", share("CPU")], ["GPU", share("GPU")]]),
+    meter("Time", [["Compute", node.compute], ["Wait", node.wait]]),
+    element("ul", "quiet", ...devices));
+}
+
+function drawSpeeds(speeds) {
+  const peak = Math.max(10, ...speeds.map(([, speed]) => speed));
+  const step = 10 ** Math.floor(Math.log10(peak)) / 2;
+  const top = Math.ceil((peak * 1.05) / step) * step;
+  const points = speeds
+    .filter(([age]) => age >= -CHART.seconds)
+    .map(([age, speed]) => [CHART.seconds + age, CHART.height * (1 - speed / top)]);
+  const line = points.length ? `M${points.join("L")}H${CHART.seconds}` : "";
+  byId("chart-line").setAttribute("d", line);
+  byId("chart-area").setAttribute("d", line && `${line}V${CHART.height}H${points[0][0]}Z`);
+  byId("chart-top").textContent = top.toLocaleString("en");
+  const latest = speeds.at(-1)?.[1] ?? 0;
+  byId("speed").textContent = latest.toFixed(latest > 0 && latest < 100 ? 1 : 0);
+}
+
+function showState(text, kind) {
+  if (byId("state").textContent !== text) byId("state").textContent = text;
+  byId("state").className = kind;
+}
+
+function draw(picture) {
+  const { nodes } = picture;
+  showState(...(picture.ready ? ["Ready", "good"] : ["Repairing the cluster", "bad"]));
+  byId("model").textContent = picture.model;
+  byId("running").textContent = picture.running;
+  byId("waiting").textContent = picture.waiting;
+  byId("kv").textContent = percent(picture.kv_used);
+  byId("context").textContent = picture.context.toLocaleString("en");
+  byId("split").textContent = nodes.length > 1 ? `${nodes.length}, ${picture.split} split` : "";
+  const allWeights = weightsOf(nodes.flatMap((node) => node.devices));
+  byId("nodes").replaceChildren(...nodes.map((node) => nodeCard(node, allWeights)));
+  drawSpeeds(picture.speeds);
+}
+
+async function poll() {
+  try {
+    if (document.hidden) return;
+    const response = await call("page/cluster", { signal: AbortSignal.timeout(DEADLINE_MS) });
+    draw(await response.json());
+  } catch (error) {
+    showState(error instanceof Refusal ? "Not connected" : "Offline", "bad");
+  } finally {
+    setTimeout(poll, POLL_MS);
+  }
+}
+
+poll();
