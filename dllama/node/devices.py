@@ -1,11 +1,13 @@
 """Matches a node's options with its devices, and opens them."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from functools import partial
 
 from msgspec import Struct
 
 from dllama.backends.cpu.program import CpuProgram
+from dllama.backends.offload import drivers
 from dllama.backends.program import Gpu, Program
 from dllama.errors import UsageError
 from dllama.graph.ops import Graph
@@ -14,9 +16,12 @@ from dllama.models.decoder import ModelSpec
 from dllama.node import machine
 from dllama.node.node import Node, Placement
 from dllama.plan.cut import cut_for_devices
-from dllama.plan.options import DeviceOptions
+from dllama.plan.options import DeviceOptions, GpuDriver
 
+log = logging.getLogger(__name__)
 _PREFERENCE = {"discrete": 0, "integrated": 1, "software": 2}
+_INTERFACES = {"vulkan": "Vulkan", "kompute": "Vulkan", "opencl": "OpenCL", "hip": "ROCm or CUDA"}
+_MOST_LEFT_ON_CPU = 0.1  # of what the user gave to a GPU
 
 
 class Setting(Struct, frozen=True):
@@ -26,37 +31,52 @@ class Setting(Struct, frozen=True):
     fraction: float
 
 
+def list_gpus(driver: GpuDriver) -> list[Gpu]:
+    if driver != "vulkan":
+        return drivers.find(driver).list_gpus()
+    from dllama.backends.vulkan import devices
+
+    return devices.list_gpus()
+
+
 @dataclass(frozen=True)
 class Devices:
     options: DeviceOptions
     gpus: tuple[Gpu, ...]
+    demanded: bool = False  # the user chose the GPUs' share, so it must be met
 
     @classmethod
     def find(cls, options: DeviceOptions) -> "Devices":
         """Refuses an explicit request that cannot be met."""
         if options.fraction == 0:
             return cls(options, ())
-        from dllama.backends.vulkan.devices import list_gpus
-
-        present = {gpu.index: gpu for gpu in list_gpus()}
-        if not present and (options.demands_gpu or options.gpu_indices):
+        driver, demanded = options.driver, options.demands_gpu
+        present = {gpu.index: gpu for gpu in list_gpus(driver)}
+        if not present and (demanded or options.gpu_indices or driver != "vulkan"):
             raise UsageError(
-                "no usable Vulkan device was found; install the GPU's Vulkan driver, "
-                "or use --accelerator 0"
+                f"no usable {_INTERFACES[driver]} device was found; install the GPU's "
+                f"{_INTERFACES[driver]} driver, or use --accelerator 0"
             )
         for index in options.gpu_indices:
             if index not in present:
                 raise UsageError(f"there is no GPU {index}; `dllama devices` lists them")
         best = sorted(present.values(), key=lambda gpu: (_PREFERENCE[gpu.kind], -gpu.memory_bytes))
         gpus = [present[index] for index in options.gpu_indices] or best[:1]
-        return cls(options, tuple(g for g in gpus if options.demands_gpu or g.kind != "software"))
+        usable = tuple(gpu for gpu in gpus if demanded or gpu.kind != "software")
+        if not usable and (options.gpu_indices or driver != "vulkan"):
+            log.info("%s is a software device: only --accelerator above 0 uses it.", gpus[0].name)
+        return cls(options, usable, demanded)
 
     @property
     def threads(self) -> int:
         return self.options.threads or machine.usable_cores()
 
+    def with_threads(self, threads: int) -> "Devices":
+        return replace(self, options=replace(self.options, threads=threads))
+
     def with_setting(self, setting: Setting) -> "Devices":
-        return Devices(DeviceOptions(setting.threads, setting.fraction), self.gpus)
+        options = replace(self.options, fraction=setting.fraction, gpu_layers=None, cpu_moe=False)
+        return Devices(options, self.gpus).with_threads(setting.threads)
 
     def shards(self, spec: ModelSpec, shard: Shard) -> list[Shard]:
         """The CPU's, then each GPU's."""
@@ -64,15 +84,29 @@ class Devices:
 
     def open_node(self, spec: ModelSpec, shard: Shard) -> Node:
         on_cpu, *on_gpus = self.shards(spec, shard)
+        compile_on = self._vulkan_program if self.options.driver == "vulkan" else self._offloaded
         placements: list[Placement] = [
-            (partial(_gpu_program, gpu.index), part)
-            for gpu, part in zip(self.gpus, on_gpus, strict=True)
+            (partial(compile_on, gpu), part) for gpu, part in zip(self.gpus, on_gpus, strict=True)
         ]
         return Node(spec, [*placements, (partial(CpuProgram, threads=self.threads), on_cpu)])
 
+    @staticmethod
+    def _vulkan_program(gpu: Gpu, graph: Graph) -> Program:
+        from dllama.backends.vulkan.check import trusted_tier
+        from dllama.backends.vulkan.program import VulkanProgram
 
-def _gpu_program(index: int, graph: Graph) -> Program:
-    from dllama.backends.vulkan.check import trusted_tier
-    from dllama.backends.vulkan.program import VulkanProgram
+        return VulkanProgram(graph, gpu.index, trusted_tier(gpu.index))
 
-    return VulkanProgram(graph, index, trusted_tier(index))
+    def _offloaded(self, gpu: Gpu, graph: Graph) -> Program:
+        from dllama.backends.offload.weights import Remainder
+
+        driver = self.options.driver
+        left = Remainder.of(graph, drivers.find(driver).FORMATS)
+        if self.demanded and left.share > _MOST_LEFT_ON_CPU:
+            raise UsageError(
+                f"--gpu-driver {driver} cannot hold {left.formats}, so {left.share:.0%} of the "
+                "GPU's share would stay on the CPU; use --accelerator auto, --gpu-driver vulkan, "
+                "or a model in Q4_0, Q8_0 or Q4_K_M"
+            )
+        drivers.check_once(driver, gpu)
+        return drivers.open_program(driver, gpu, self.threads, graph)

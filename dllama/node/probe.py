@@ -1,49 +1,99 @@
-"""Times a few layers of random weights, to learn how fast a node is before it holds a model."""
+"""Times a miniature of a model, to learn how fast a node is before it holds the real one.
+
+The miniature has a few of the model's layers, with random weights, and as much of its head. So it
+meets the same overheads for each op, and compiles the pipelines that the model will need.
+"""
 
 import statistics
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import numpy as np
 from msgspec.structs import replace
 
-from dllama.formats.synthetic import SHAPES, random_checkpoint
-from dllama.graph.shard import EMPTY
+from dllama.formats.synthetic import random_checkpoint
+from dllama.graph import names
 from dllama.graph.step import PAGE_POSITIONS, Step
 from dllama.models.decoder import ModelSpec
+from dllama.node import machine
 from dllama.node.devices import Devices
 from dllama.node.loading import load_node
 from dllama.node.node import Node
 from dllama.plan.choose import Speed
 from dllama.plan.cut import whole_model
+from dllama.plan.footprint import footprint
 
-_LAYERS = 4  # 137 MB: past the caches of nearly every CPU and GPU
-_SECONDS = 0.15
+_BYTES = 256 << 20  # past the caches of nearly every CPU and GPU
+_EMULATED_BYTES = 4 << 20  # a software GPU would take minutes over more
+_GRANULE = 256  # channels: whole blocks in every format
+_PREFILL_ROWS = 32
+_SECONDS = 0.1
 
 
-def measure_speed(devices: Devices) -> Speed:
-    # A software GPU is only ever used on request, and would take minutes over the full probe.
-    emulated = any(gpu.kind == "software" for gpu in devices.gpus)
-    config = replace(SHAPES["1b"], layers=_LAYERS)
-    if emulated:
-        config = replace(config, layers=1, dim=256, hidden=1024, heads=4, kv_heads=4)
-    checkpoint = random_checkpoint("probe", config, "q4_0")
-    formats = {name: tensor.format for name, tensor in checkpoint.tensors.items()}
-    spec = ModelSpec(config, formats, PAGE_POSITIONS, config.vocab, "q80")
-    with closing(devices.open_node(spec, replace(whole_model(spec), vocab=EMPTY))) as node:
+def miniature(devices: Devices, spec: ModelSpec) -> ModelSpec:
+    budget = min(_BYTES, machine.free_memory() // 4)
+    if devices.options.max_memory is not None:
+        budget = min(budget, (devices.options.max_memory - machine.resident_memory()) // 2)
+    if any(gpu.kind == "software" for gpu in devices.gpus):
+        budget = min(budget, _EMULATED_BYTES)
+    config = replace(spec.config, experts=min(spec.config.experts, 2 * spec.config.active_experts))
+    spec = replace(spec, config=config, context=PAGE_POSITIONS, sequences=1)
+    fitting = config.layers * max(budget, 1) / footprint(spec, whole_model(spec)).weights
+    layers = min(max(int(fitting), 1), config.layers)
+    vocab = max(int(config.vocab * min(fitting, layers) / config.layers), 1)
+    # Where one layer is too much, it is made narrower.
+    heads, hidden = (max(int(n * min(fitting, 1)), 1) for n in (config.kv_heads, config.hidden))
+    queries = heads * config.heads // config.kv_heads
+    if queries * config.head_dim % spec.block_values("attn_output"):
+        heads, queries = config.kv_heads, config.heads
+    config = replace(
+        config,
+        layers=layers,
+        heads=queries,
+        kv_heads=heads,
+        hidden=min(hidden + -hidden % _GRANULE, config.hidden),
+        vocab=vocab,
+        tied_embeddings=False,
+    )
+    formats = {name: spec.formats[name] for name in names.tensor_shapes(config)}
+    return replace(spec, config=config, formats=formats, choosable=vocab)
+
+
+def decode_seconds(devices: Devices, small: ModelSpec) -> float:
+    """A miniature's step. The median: this is remembered, so a passing stall must not count."""
+    with _loaded(devices, small) as node:
+        return statistics.median(_step_times(node, small, 1))
+
+
+def measure_speed(devices: Devices, spec: ModelSpec) -> Speed:
+    """Of means: time that is lost to other programs just now is real."""
+    small = miniature(devices, spec)
+    cost = footprint(small, whole_model(small))
+    with _loaded(devices, small) as node:
+        decode, prefill = (
+            statistics.fmean(_step_times(node, small, n)) for n in (1, _PREFILL_ROWS)
+        )
+    prefilled = _PREFILL_ROWS * (cost.read_per_token - cost.head)
+    return Speed(cost.read_per_token / decode, prefilled / prefill)
+
+
+@contextmanager
+def _loaded(devices: Devices, small: ModelSpec) -> Iterator[Node]:
+    checkpoint = random_checkpoint("probe", small.config, small.formats.__getitem__)
+    with closing(devices.open_node(small, whole_model(small))) as node:
         load_node(node, checkpoint, lambda _: None)
-        decode, prefill = (rows / _step_seconds(node, rows, config.dim) for rows in (1, 32))
-        return Speed(decode * node.weight_bytes, prefill * node.weight_bytes)
+        yield node
 
 
-def _step_seconds(node: Node, rows: int, dim: int) -> float:
+def _step_times(node: Node, small: ModelSpec, rows: int) -> list[float]:
     positions, page = np.arange(rows, dtype=np.int32), np.zeros((1, 1), np.int32)
-    step = Step(positions, positions * 0, page, page, positions[:0], np.zeros(0, np.float32))
-    x = np.random.default_rng(0).standard_normal((rows, dim), np.float32)
+    step = Step(positions, positions * 0, page, page, positions[-1:], np.ones(1, np.float32))
+    x = np.random.default_rng(0).standard_normal((rows, small.config.dim), np.float32)
     node.run(step, x.copy())  # records and warms up
     times: list[float] = []
-    while sum(times) < _SECONDS:
-        started = time.perf_counter()
+    deadline = time.perf_counter() + _SECONDS
+    while (started := time.perf_counter()) < deadline or not times:
         node.run(step, x.copy())
         times.append(time.perf_counter() - started)
-    return statistics.fmean(times)  # not the median: time lost to other programs is real
+    return times
