@@ -3,9 +3,8 @@
 from functools import cache
 from typing import Any
 
-import cupy
+import cupy  # type: ignore[import-not-found, unused-ignore]
 import numpy as np
-from cupy.cuda import runtime
 
 from dllama.backends.offload.kernel_driver import (
     GROUP,
@@ -18,6 +17,7 @@ from dllama.backends.offload.kernel_driver import (
 from dllama.backends.program import Gpu
 from dllama.graph.blocks import Bytes, Floats
 
+runtime = cupy.cuda.runtime
 FORMATS = KERNEL_FORMATS
 ERRORS = (
     RuntimeError,

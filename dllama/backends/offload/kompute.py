@@ -20,7 +20,7 @@ from dllama.graph import blocks
 from dllama.graph.blocks import Bytes, Floats
 
 _root_handlers = logging.root.handlers[:]
-import kp  # noqa: E402
+import kp  # type: ignore[import-not-found, unused-ignore]  # noqa: E402
 
 logging.root.handlers[:] = _root_handlers  # kp adds one, which would print each message twice
 

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, Literal
 
 import numpy as np
-import pyopencl as cl
+import pyopencl as cl  # type: ignore[import-not-found, unused-ignore]
 
 from dllama.backends.offload.kernel_driver import (
     GROUP,
@@ -96,9 +96,9 @@ class OpenClDriver(KernelDriver):
 
     def _allocate_pinned(self, count: int) -> Floats:
         buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, 4 * count)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        mapped: Floats = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (count,), "f4")[0]
-        return mapped
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        host = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (count,), np.dtype("f4"))[0]
+        return np.asarray(host, np.float32)
 
     def _upload(self, target: Buffer, offset: int, values: Bytes | Floats) -> None:
         copy = cl.enqueue_copy(self._queue, target, values, dst_offset=offset, is_blocking=False)
