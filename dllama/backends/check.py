@@ -1,5 +1,6 @@
 """Compares a backend with the reference on one layer: some drivers return garbage silently."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
@@ -31,6 +32,7 @@ _LAYER = ModelConfig(
 )
 # A layer rounds five times in a row. A fault is off by the size of the answer itself.
 _TOLERANCE = {"f32": 1e-3, "f16": 1e-2, "q80": 5e-2}
+_EXACT: FloatType = "f32"
 _SHORT_ROWS, _THOROUGH_ROWS = (70, 1), (70, 1, 3)
 
 # What it is called, the model, its weights' format, its activations and its KV type.
@@ -61,6 +63,11 @@ def _run(program: Program, step: Step, x: Floats) -> tuple[Floats, bool]:
     return logits, np.array_equal(found.ids[rows, found.logits.argmax(1)], logits.argmax(1))
 
 
+def _error(logits: Floats, expected: Floats) -> float:
+    distances = np.linalg.norm(logits - expected, axis=1)
+    return float(np.max(distances / np.linalg.norm(expected, axis=1)))
+
+
 def _check_case(compile_graph: _Compile, case: _Case, row_counts: tuple[int, ...]) -> str | None:
     name, config, format_name, activations, kv_type = case
     checkpoint = random_checkpoint(name, config, format_name)
@@ -69,12 +76,17 @@ def _check_case(compile_graph: _Compile, case: _Case, row_counts: tuple[int, ...
     sizes = config.layers, config.heads, config.hidden, config.vocab
     layers, heads, channels, vocab = (Span(0, size) for size in sizes)
     graph = build_shard(spec, Shard(layers, heads, channels, vocab, meets=False)).graph
-    reference, rng, position = ReferenceProgram(graph), np.random.default_rng(0), 0
+    # A backend may round its activations as coarsely as the graph allows, or not at all.
+    references = [
+        ReferenceProgram(dataclasses.replace(graph, activations=kind))
+        for kind in (activations, _EXACT)
+    ]
+    rng, position = np.random.default_rng(0), 0
     with closing(compile_graph(graph)) as program:
         for weight in graph.weights.values():
             for piece in checkpoint.pieces(weight, 4 * PIECE_ROWS):
-                program.load(weight.name, *piece)
-                reference.load(weight.name, *piece)
+                for loading in (program, *references):
+                    loading.load(weight.name, *piece)
         for rows in row_counts:
             every, pages = np.arange(rows, dtype=np.int32), np.array([[1, 0]], np.int32)
             temperatures = np.ones(rows, np.float32)
@@ -82,10 +94,8 @@ def _check_case(compile_graph: _Compile, case: _Case, row_counts: tuple[int, ...
             step = Step(position + every, 0 * every, pages, pages, every, temperatures, count)
             # Small, so that the layer's work is not lost beside its input.
             x = rng.normal(0, 0.125, (rows, config.dim)).astype(np.float32)
-            (logits, picked), (expected, _) = _run(program, step, x), _run(reference, step, x)
-            error = np.max(
-                np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            )
+            logits, picked = _run(program, step, x)
+            error = min(_error(logits, _run(reference, step, x)[0]) for reference in references)
             if not error < _TOLERANCE[activations]:
                 return f"{name}, {rows} rows: the logits are off by {error:.0%}"
             if not picked:

@@ -1,5 +1,4 @@
 import argparse
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast, get_args
@@ -87,20 +86,12 @@ def _check(found: _Found, threads: int, quietly: bool) -> dict[str, str]:
 
 def _backends(found: _Found, threads: int) -> Iterator[tuple[str, Callable[[Graph], Program]]]:
     for isa in supported_kernels():
-        yield f"cpu {isa}", partial(_cpu_program, isa, threads)
+        yield f"cpu {isa}", partial(CpuProgram, threads=threads, isa=isa)
     for driver, gpu in found:
         if driver != "vulkan":
             yield f"{driver}:{gpu.index}", partial(drivers.open_program, driver, gpu, threads)
         for tier in gpu.tiers:
             yield f"{driver}:{gpu.index} {tier}", partial(_vulkan_program, gpu.index, tier)
-
-
-def _cpu_program(isa: str, threads: int, graph: Graph) -> Program:
-    chosen, os.environ["DLLAMA_CPU_ISA"] = host.instruction_set(), isa
-    try:
-        return CpuProgram(graph, threads)
-    finally:
-        os.environ["DLLAMA_CPU_ISA"] = chosen
 
 
 def _vulkan_program(index: int, tier: str, graph: Graph) -> Program:
