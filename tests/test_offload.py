@@ -94,7 +94,7 @@ def test_a_driver_takes_its_part_of_a_model(driver, placement, values):
     with load(LLAMA, driver, **placement) as llm:
         gpu, _ = holdings(llm._engine)
         assert gpu.device.startswith(f"{driver}:")
-        assert gpu.weight_bytes == 4 * values
+        assert 1 <= gpu.weight_bytes / (4 * values) < 1.1  # Kompute pads to whole tiles
         assert LLAMA.error(llm.logits(LLAMA.ids)) < 1e-4
         pieces = llm.generate(LLAMA.ids, max_tokens=4, temperature=0, ignore_eos=True)
         tokens = [piece.id for piece in pieces]
