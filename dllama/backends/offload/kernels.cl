@@ -113,7 +113,7 @@ FUNCTION Bytes row_at(Bytes slab, int row, int units) {
 
 FUNCTION float dot4(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
-// y = slab · x for `batch` rows of x. A group takes TILE_ROWS rows of the slab and one of x, and
+// y = slab * x for `batch` rows of x. A group takes TILE_ROWS rows of the slab and one of x, and
 // four neighbouring threads share a unit.
 KERNEL matvec(Bytes slab, const GLOBAL float4 *x, GLOBAL float *y, int rows, int units, int batch,
               int first_column, int y_pitch) {
