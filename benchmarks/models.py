@@ -4,9 +4,14 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from dllama.formats.synthetic import SHAPES, random_checkpoint
+from msgspec.structs import replace
+
+from dllama.formats import synthetic
 from dllama.formats.write import write_gguf
 from dllama.graph import names
+
+_SMOLLM2 = replace(synthetic.SHAPES["1b"], layers=24, kv_heads=32, vocab=49152, context=8192)
+SHAPES = synthetic.SHAPES | {"1.7b": _SMOLLM2}
 
 
 def model_file(name: str, folder: Path) -> Path:
@@ -19,7 +24,7 @@ def model_file(name: str, folder: Path) -> Path:
         config = SHAPES[shape]
         formats = _q4_k_m(config.layers) if quantisation == "q4_k_m" else quantisation
         folder.mkdir(parents=True, exist_ok=True)
-        write_gguf(random_checkpoint(path.stem, config, formats), path)
+        write_gguf(synthetic.random_checkpoint(path.stem, config, formats), path)
     return path
 
 
