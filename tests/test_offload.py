@@ -131,6 +131,17 @@ def test_matrices_that_span_slabs_and_strips(driver, monkeypatch, rows):
         assert program.weight_bytes == 144 * (256 + 128 + 96 if driver == "kompute" else 434)
 
 
+def test_a_nan_does_not_outlive_its_step(driver):
+    s = Sketch()
+    gate, up, down = s.matrix("f32", 45, 77), s.matrix("f32", 45, 77), s.matrix("f32", 77, 45)
+    ops = [GatedMatMul("x", "h", gate, up, "silu", s.norm(77)), MatMul("h", "y", (down,))]
+    with closing(make_program(driver, s.graph(ops, {"x": 77, "h": 45, "y": 77}))) as program:
+        s.load(program)
+        for rows in (1, 3, 20):
+            assert np.isnan(output(program, np.full((40, 77), np.nan, np.float32))).all()
+            assert np.isfinite(output(program, s.input(rows, 77))).all()
+
+
 def test_buffers_grow_and_are_reused(monkeypatch):
     require_driver("opencl")
     s, sizes = Sketch(), []
