@@ -7,7 +7,7 @@ BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml setup.py $(shell find dllama/backends/cpu/native -type f)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-slow test-native test-package lint shaders test-model
+.PHONY: run test test-slow test-native test-package lint shaders kompute test-model
 
 run: .venv/installed
 	@$(BIN)/dllama inference --model $(MODEL) --prompt "$$PROMPT" --max-tokens 64 --temperature 0 $(FLAGS)
@@ -32,6 +32,9 @@ lint: .venv/installed-dev
 
 shaders:
 	$(PYTHON) shaders/build.py
+
+kompute: .venv/installed
+	tools/build_kompute.sh $(BIN)/python --quiet
 
 # The tests stay off the network. Without this model, those that need it are skipped.
 test-model: .venv/installed-dev

@@ -7,8 +7,14 @@ The function skips the test, with a reason, where this machine cannot run that v
 import importlib
 from pathlib import Path
 
+import pytest
+
 VARIANTS = {
     name: make
     for path in sorted(Path(__file__).parent.glob("variants_*.py"))
     for name, make in importlib.import_module(path.stem).VARIANTS.items()
 }
+# The offload drivers compile their kernels in each new process.
+VARIANT_NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * name.startswith("driver-")) for name in VARIANTS
+]

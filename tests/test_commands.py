@@ -150,7 +150,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(run, tmp_path, save
     for name in ("model_f32.m", "tokenizer.t"):
         shutil.copy(LLAMA / name, tmp_path)
     text = (
-        'version = 1\nmodel = "model_f32.m"\ntokenizer = "tokenizer.t"\naccelerator = 0\n'
+        'version = "1"\nmodel = "model_f32.m"\ntokenizer = "tokenizer.t"\naccelerator = 0\n'
         'Max_Tokens = 5\nkv-type = " F32 "\nignore-eos = true\ntemperature = 0.0\nport = 9990\n'
     )
     (tmp_path / "run.toml").write_bytes(saved(text).encode())

@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
-from backend_variants import VARIANTS
+from backend_variants import VARIANT_NAMES, VARIANTS
 from graphs import Sketch, make_step, worst_row_error
 
 from dllama.backends.reference import ReferenceProgram
@@ -18,7 +18,7 @@ TOLERANCE = {"f32": 2e-5, "f16": 2e-3, "q80": 2e-2}
 ROW_COUNTS = (1, 3, 70, 2, 9, 1)  # buffers grow, and are then reused
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=VARIANT_NAMES)
 def pair(request):
     """Compiles a sketch for the backend under test and for the reference."""
     with ExitStack() as stack:

@@ -25,16 +25,16 @@ def config_flags(path: str, parser: argparse.ArgumentParser) -> list[str]:
         flag = "--" + key.strip().lower().replace("_", "-").removeprefix("--")
         action = parser._option_string_actions.get(flag)
         if flag == "--version":
-            if value != _VERSION:
+            if str(value).strip() != str(_VERSION):
                 raise UsageError(f"{path} has version {value!r}; this dllama reads {_VERSION}")
         elif isinstance(value, dict):
             raise UsageError(f"{path}: [{key}] is a table; write every flag at the top level")
         elif action is None:
             _require_known(path, key, flag)
         elif action.nargs == 0:
-            if not isinstance(value, bool):
+            if (switch := str(value).strip().lower()) not in ("true", "false"):
                 raise UsageError(f"{path}: {key} must be true or false, not {value!r}")
-            flags += [flag] * value
+            flags += [flag] * (switch == "true")
         elif action.nargs == "+":
             items = value if isinstance(value, list) else str(value).split()
             flags += [flag, *map(str, items)] if items else []

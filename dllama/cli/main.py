@@ -15,6 +15,7 @@ from dllama.errors import DllamaError, UsageError
 COMMANDS = (
     "inference",
     "chat",
+    "serve",
     "worker",
     "perplexity",
     "bench",
@@ -78,10 +79,10 @@ def _prepare_process() -> None:
     logger.setLevel(logging.INFO)
 
 
-def main() -> NoReturn:
+def main(*command: str) -> NoReturn:
     _prepare_process()
     try:
-        run(sys.argv[1:])
+        run([*command, *sys.argv[1:]])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `dllama ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -93,3 +94,8 @@ def main() -> NoReturn:
         print(file=sys.stderr)
         sys.exit(130)
     sys.exit(0)
+
+
+def api() -> NoReturn:
+    """`dllama-api`, distributed-llama's name for the server."""
+    main("serve")

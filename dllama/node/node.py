@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 from msgspec import Struct
@@ -11,6 +11,7 @@ from msgspec import Struct
 from dllama.backends.cpu import host
 from dllama.backends.program import PIECE_ROWS, Program
 from dllama.backends.reference import addend
+from dllama.errors import DllamaError
 from dllama.graph.blocks import Bytes, Floats
 from dllama.graph.ops import Graph, Weight
 from dllama.graph.shard import Shard, Span
@@ -19,6 +20,8 @@ from dllama.models.decoder import HostRouter, Meeting, ModelSpec, ShardWork, bui
 from dllama.node.candidates import join_candidates
 from dllama.plan.cut import is_empty
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 Exchange = Callable[[Floats], Floats]  # this node's partial sum -> the sum over all nodes
 Placement = tuple[Callable[[Graph], Program], Shard]
 
@@ -95,7 +98,7 @@ class Node:
         ]
         for (program, base, piece), raw in zip(jobs, fetch(job[2] for job in jobs), strict=True):
             if program:
-                program.load(piece.name, piece.expert, piece.rows.start - base, raw)
+                _on(program, program.load, piece.name, piece.expert, piece.rows.start - base, raw)
             else:
                 rows = slice(piece.rows.start - base, piece.rows.stop - base)
                 self._host_values[piece.name][rows] = np.ascontiguousarray(raw).view(np.float32)
@@ -106,16 +109,16 @@ class Node:
         """Returns the residual or, from the last layer's holders, candidates. May overwrite x."""
         started = time.perf_counter()
         for part in self._parts:
-            part.program.begin(step)
+            _on(part.program, part.program.begin, step)
         try:
             for phase in self._phases:
                 router = phase.meeting and phase.meeting.routing
                 routing = self._route(router, x) if router and phase.segments else None
                 for part, segment in phase.segments:
-                    part.program.submit(segment, x, routing)
+                    _on(part.program, part.program.submit, segment, x, routing)
                 if phase.ends_in_head:
                     return self._candidates()
-                outputs = [part.program.collect() for part, _ in phase.segments]
+                outputs = [_on(p.program, p.program.collect) for p, _ in phase.segments]
                 if phase.meeting:
                     partial = sum(outputs[1:], outputs[0]) if outputs else np.zeros_like(x)
                     total = exchange(partial) if exchange else partial
@@ -128,7 +131,7 @@ class Node:
 
     def logits(self) -> Floats:
         """This node's columns of the last step's logits."""
-        return np.hstack([part.program.logits() for part in self._heads])
+        return np.hstack([_on(part.program, part.program.logits) for part in self._heads])
 
     def profile(self, enabled: bool) -> dict[str, dict[str, float]]:
         """Seconds by device and kind of work: see Program.profile."""
@@ -166,9 +169,20 @@ class Node:
         )
 
     def _candidates(self) -> Candidates | None:
-        answers = [(p.shard.vocab.start, p.program.collect_candidates()) for p in self._heads]
+        answers = [
+            (shard.vocab.start, _on(program, program.collect_candidates))
+            for program, shard, _ in self._heads
+        ]
         found = [(first, answer) for first, answer in answers if answer is not None]
         return join_candidates(found) if found else None
+
+
+def _on(program: Program, method: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """Calls a program's method, and names its device in a failure."""
+    try:
+        return method(*arguments)
+    except DllamaError as error:
+        raise DllamaError(f"{program.device}: {error}") from None
 
 
 def _pieces(weight: Weight, piece_bytes: int) -> Iterator[Piece]:
