@@ -58,18 +58,20 @@ class Relay:
 
     def _accept(self) -> None:
         while True:
-            near = self._server.accept()[0]
-            try:
-                far = socket.create_connection((_HOST, self.port))
-            except OSError:
-                near.close()
-                continue
-            self._sockets += [near, far]
-            for direction, (source, target) in enumerate(((near, far), (far, near))):
-                source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                in_flight: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
-                _spawn(self._read, source, direction, in_flight)
-                _spawn(self._write, target, in_flight)
+            self._link(self._server.accept()[0])
+
+    def _link(self, near: socket.socket) -> None:
+        try:
+            far = socket.create_connection((_HOST, self.port))
+        except OSError:
+            near.close()
+            return
+        self._sockets += [near, far]
+        for direction, (source, target) in enumerate(((near, far), (far, near))):
+            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            in_flight: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
+            _spawn(self._read, source, direction, in_flight)
+            _spawn(self._write, target, in_flight)
 
     def _read(
         self,

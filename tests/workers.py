@@ -23,8 +23,8 @@ def dllama_json(*arguments, **settings):
 class Worker:
     """Starts at once, so that several can start side by side. `address` waits until it listens."""
 
-    def __init__(self, *flags, port=0, **settings):
-        command = [*DLLAMA, "worker", "--json", "--port", str(port), "--nthreads", "1"]
+    def __init__(self, *flags, port=0, program=DLLAMA, **settings):
+        command = [*program, "worker", "--json", "--port", str(port), "--nthreads", "1"]
         self.process = subprocess.Popen(
             [*command, *map(str, flags)], stdout=subprocess.PIPE, text=True, **settings
         )
@@ -37,6 +37,10 @@ class Worker:
             assert line, f"the worker exited with status {self.process.wait()}"
             self._address = json.loads(line)["address"]
         return self._address
+
+    @property
+    def port(self):
+        return int(self.address.rpartition(":")[2])
 
     def __enter__(self):
         return self

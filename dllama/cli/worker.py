@@ -22,9 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--insecure", action="store_true", help="listen beyond this machine without a key")
     add("--announce", action="store_true", help="let `--workers auto` find this worker")
     add("--cache-size", default="32G", metavar="SIZE", help="for weights on disk (default: 32G)")
-    # distributed-llama's workers take these, and do not use them either.
-    for ignored in ("--buffer-float-type", "--weights-float-type", "--max-seq-len"):
-        add(ignored, dest="ignored", help=argparse.SUPPRESS)
     flags.add_node_flags(parser)
 
 

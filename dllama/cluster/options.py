@@ -22,13 +22,14 @@ def parse_address(text: str) -> str:
     """HOST, HOST:PORT, [IPV6] or [IPV6]:PORT, as one spelling."""
     match = re.fullmatch(
         r"(?:tcp://)?(?:\[([0-9a-f:.]+(?:%[\w.-]+)?)\]|(\w[\w.-]{0,252}))(?::(\d{1,5}))?",
-        text.strip().lower(),
-        re.ASCII,
+        text.strip(),
+        re.ASCII | re.IGNORECASE,
     )
     port = int(match[3] or DEFAULT_PORT) if match else 0
     if not match or not 0 < port < 65536:
         raise UsageError(f"{text!r} is not a worker's address; write HOST:PORT or [IPV6]:PORT")
-    return join_address(match[1] or match[2], port)
+    host, mark, interface = (match[1] or match[2]).partition("%")
+    return join_address(host.lower() + mark + interface, port)
 
 
 def is_loopback(host: str) -> bool:
@@ -58,9 +59,11 @@ class ClusterOptions:
         fixed_context: bool,
     ) -> "ClusterOptions":
         listed = workers if isinstance(workers, str) else " ".join(workers)
-        words = listed.lower().replace(",", " ").split()
+        words = listed.replace(",", " ").split()
         key = ClusterKey.find(key_file)
-        if words == ["auto"]:
+        if "auto" in map(str.lower, words):
+            if len(words) > 1:
+                raise UsageError("--workers takes either auto or addresses, not both")
             if shares is not None:
                 raise UsageError("--shares needs the workers in order; list them with --workers")
             return cls(None, split, None, key, timeout, fixed_context)

@@ -74,7 +74,7 @@ def _events(monitor: Socket) -> Iterator[int]:
 def _send(socket: Socket, raw: bytes) -> None:
     start = 0
     while len(raw) - start > FRAME_BYTES:
-        _send_frame(socket, memoryview(raw)[start : start + FRAME_BYTES], _MORE, False)
+        _send_frame(socket, memoryview(raw)[start : start + FRAME_BYTES], _MORE)
         start += FRAME_BYTES
     _send_frame(socket, raw[start:], _NOBLOCK)
 

@@ -1,5 +1,6 @@
 """A worker: serves one root after another, and holds nothing in between but its disk cache."""
 
+import gc
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,7 @@ _PIECE_BYTES, _PIECES_AHEAD = 2 << 20, 8
 
 
 def serve(listener: Listener, options: DeviceOptions, cache_limit: int) -> NoReturn:
+    gc.freeze()  # what was imported need not be searched for garbage after every run
     while True:
         listener.someone_left()
         if listener.socket.poll(TICK_MS):

@@ -52,7 +52,7 @@ class WorkerMesh(Mesh):
         """Returns when each peer is linked both ways: an address may mean another machine here."""
         listener, own = self._listener, order.addresses[order.rank - 1]
         hello = m.encode(m.PeerHello(self._session, order.rank))
-        for rank, address in enumerate(map(parse_address, order.addresses), 1):
+        for rank, address in enumerate([*map(parse_address, order.addresses)], 1):
             if rank != order.rank:
                 call = Connection(listener.context, address, listener.key, order.timeout, hello)
                 self.connections[rank] = call
