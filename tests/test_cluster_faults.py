@@ -244,11 +244,14 @@ def test_nodes_that_compute_for_longer_than_the_timeout_stay_alive(monkeypatch, 
 
 @slow
 def test_a_message_that_takes_longer_than_the_timeout_is_no_silence(caplog):
-    with Worker(*CPU_ONLY, "--timeout", TIMEOUT) as worker, Relay(worker.port) as link:
-        with engine_on([link.address], HEAVY_MODEL, split="pipeline", timeout=TIMEOUT) as engine:
-            link.rate = 600e3  # the step's 2 MB take over three seconds
-            engine.runner.stages = 1  # so that the scheduler makes one step of them
-            assert len(list(reply(engine, PROMPT[:512]))) == len(lone_reply())
+    with (
+        Worker(*CPU_ONLY, "--timeout", TIMEOUT) as worker,
+        Relay(worker.port) as link,
+        engine_on([link.address], HEAVY_MODEL, split="pipeline", timeout=TIMEOUT) as engine,
+    ):
+        link.rate = 600e3  # the step's 2 MB take over three seconds
+        engine.runner.stages = 1  # so that the scheduler makes one step of them
+        assert len(list(reply(engine, PROMPT[:512]))) == len(lone_reply())
     assert not caplog.records
 
 

@@ -199,11 +199,13 @@ def test_an_oversized_message_is_refused(worker, state, size):
 
 
 def test_an_oversized_frame_ends_its_connection(worker):
-    with closing(Caller(worker, 2)) as caller:
-        with caller.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-            caller.socket.send(bytes(3 * FRAME_BYTES))
-            assert monitor.poll(30_000)
-            caller.socket.disable_monitor()
+    with (
+        closing(Caller(worker, 2)) as caller,
+        caller.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor,
+    ):
+        caller.socket.send(bytes(3 * FRAME_BYTES))
+        assert monitor.poll(30_000)
+        caller.socket.disable_monitor()
 
 
 def test_bytes_that_are_not_zeromq_do_no_harm(worker):

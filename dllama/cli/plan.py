@@ -1,12 +1,14 @@
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 from dllama.cli import flags, report
 from dllama.cli.bench import add_subject_flags, open_subject
 from dllama.cluster.formation import Decision, Formation
-from dllama.engine.setup import cluster_options, model_spec
+from dllama.engine.setup import cluster_options, model_spec, open_model
 from dllama.node.devices import Devices
-from dllama.plan.cut import cut_model, is_empty
+from dllama.plan.choose import Planner, Survey
+from dllama.plan.cut import cut_model, is_empty, whole_model
 from dllama.plan.footprint import footprint
 from dllama.plan.options import format_size
 
@@ -20,49 +22,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = flags.run_options(args)
-    checkpoint, devices = open_subject(args, options), Devices.find(options.devices)
-    spec = model_spec(checkpoint, options)
+    if args.model and not args.shape:
+        checkpoint = open_model(args.model, options)
+        if checkpoint.load_tokenizer:
+            _ = checkpoint.tokenizer  # it counts in the root's memory
+    else:
+        checkpoint = open_subject(args, options)
+    spec, devices = model_spec(checkpoint, options), Devices.find(options.devices)
     decision = Formation(checkpoint, spec, devices, cluster_options(options)).preview()
-    assert decision.planner
-    speed, nodes = decision.planner.predict(decision.plan), _nodes(decision)
-    if args.json:
-        report.print_json(
-            {
-                "split": decision.plan.split,
-                "context": decision.spec.context,
-                "decode_tps": speed.decode_tps,
-                "prefill_tps": speed.prefill_tps,
-                "nodes": nodes,
-            }
+    assert decision.survey
+    speed = Planner(decision.spec, decision.survey).predict(decision.plan)
+    result = {
+        "split": decision.plan.split,
+        "context": decision.spec.context,
+        "decode_tps": speed.decode_tps,
+        "prefill_tps": speed.prefill_tps,
+        "nodes": list(_nodes(decision, decision.survey)),
+    }
+    (report.print_json if args.json else _print)(result)
+
+
+def _nodes(decision: Decision, survey: Survey) -> Iterator[dict[str, Any]]:
+    spec, plan = decision.spec, decision.plan
+    whole = footprint(spec, whole_model(spec))
+    for rank, shard in enumerate(cut_model(spec, plan.split, plan.shares)):
+        offer, link = decision.offers[rank], survey.links.get((0, rank))
+        reading = survey.speeds[rank].decode
+        cost = None if is_empty(shard) else footprint(spec, shard)
+        yield {
+            "node": decision.names[rank],
+            "share": plan.shares[rank] if cost else 0.0,
+            "weight_bytes": cost.weights if cost else 0,
+            "memory_bytes": offer.resident_bytes + (cost.memory if cost else 0),
+            "free_bytes": offer.resident_bytes + offer.capacity.memory,
+            "decode_tps": cost and reading / cost.read_per_token,
+            "alone_decode_tps": reading / whole.read_per_token,
+            "delay_seconds": link and link.delay,
+            "bytes_per_second": link and link.bandwidth,
+        }
+
+
+def _print(result: dict[str, Any]) -> None:
+    rows = [["node", "share", "weights", "memory", "of", "tokens/s", "alone", "link to the root"]]
+    for node in result["nodes"]:
+        delay, rate = node["delay_seconds"], node["bytes_per_second"]
+        rows.append(
+            [
+                node["node"],
+                f"{node['share']:.0%}",
+                *(format_size(node[f"{key}_bytes"]) for key in ("weight", "memory", "free")),
+                f"{node['decode_tps']:.1f}" if node["decode_tps"] else "left out",
+                f"{node['alone_decode_tps']:.1f}",
+                f"{delay * 1e3:.2f} ms, {rate / 125e3:,.0f} Mbit/s" if rate else "",
+            ]
         )
-        return
-    rows = [("node", "share", "weights", "memory", "of", "tokens/s on its share")]
-    for node in nodes:
-        sizes = [format_size(node[f"{key}_bytes"]) for key in ("weight", "memory", "free")]
-        pace = f"{node['decode_tps']:.1f}" if node["decode_tps"] else "left out"
-        rows.append((node["node"], f"{node['share']:.0%}", sizes[0], sizes[1], sizes[2], pace))
     print(report.aligned(rows))
+    alone = sum(node["share"] > 0 for node in result["nodes"]) == 1
+    how = "one node" if alone else f"{result['split']} split"
     print(
-        f"{decision.plan.split} split; memory is for a full context of {decision.spec.context}; "
-        f"predicted: decode {speed.decode_tps:.1f}, prefill {speed.prefill_tps:.0f} tokens/s"
+        f"{how}, context {result['context']}; predicted: "
+        f"prefill {result['prefill_tps']:.1f}, decode {result['decode_tps']:.1f} tokens/s"
     )
-
-
-def _nodes(decision: Decision) -> list[dict[str, Any]]:
-    plan, nodes = decision.plan, []
-    shards = cut_model(decision.spec, plan.split, plan.shares)
-    for name, offer, share, shard in zip(
-        decision.names, decision.offers, plan.shares, shards, strict=True
-    ):
-        cost = None if is_empty(shard) else footprint(decision.spec, shard)
-        nodes.append(
-            {
-                "node": name,
-                "share": share,
-                "weight_bytes": cost.weights if cost else 0,
-                "memory_bytes": offer.resident_bytes + (cost.memory if cost else 0),
-                "free_bytes": offer.resident_bytes + offer.capacity.memory,
-                "decode_tps": cost and offer.speed and offer.speed.decode / cost.read_per_token,
-            }
-        )
-    return nodes

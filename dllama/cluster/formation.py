@@ -20,7 +20,7 @@ from dllama.formats.checkpoint import Checkpoint
 from dllama.models.decoder import ModelSpec
 from dllama.node.devices import Devices
 from dllama.node.runner import ROOT
-from dllama.plan.choose import Plan, Planner, fit_context, least_wanted
+from dllama.plan.choose import Plan, Planner, Survey, fit_context, least_wanted
 from dllama.plan.cut import cut_model, is_empty
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Decision:
     offers: list[Offer]
     plan: Plan
     spec: ModelSpec
-    planner: Planner | None  # None where nothing had to be measured
+    survey: Survey | None  # None where nothing had to be measured
 
 
 def _addresses(options: ClusterOptions) -> Sequence[str]:
@@ -149,12 +149,13 @@ class Formation:
         spec = least_wanted(self._spec, options.fixed_context or self._loaded)
         measure = always_measure or plan is None
         offers = collect_offers(mesh, self._devices, spec, measure)
-        planner = Planner(spec, survey(mesh, offers)) if measure else None
-        if planner and plan is None:
+        measured = survey(mesh, offers) if measure else None
+        if measured and plan is None:
             key = spec.config, spec.formats, names, options.split, shares
-            plan = planner.choose(options.split, shares, storage.recall("plans", key, Plan))
+            remembered = storage.recall("plans", key, Plan)
+            plan = Planner(spec, measured).choose(options.split, shares, remembered)
             storage.remember("plans", key, plan)
         assert plan
         capacities = [offer.capacity for offer in offers]
         spec = fit_context(self._spec, plan, capacities, names, options.fixed_context)
-        return Decision(names, offers, plan, spec, planner)
+        return Decision(names, offers, plan, spec, measured)

@@ -77,6 +77,7 @@ class Root:
             for rank in self._workers:
                 self.holdings[self._name(rank)] = mesh.receive(rank, m.Loaded).holdings
         mesh.on_upload = None
+        machine.return_memory()
         mesh.bytes_sent = mesh.bytes_received = 0
 
     def submit(self, step: Step, x: Floats) -> None:

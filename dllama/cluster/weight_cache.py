@@ -23,7 +23,10 @@ class WeightCache:
         self._room = 0
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            found = [(path.stat(), path.name) for path in self._folder.iterdir()]
+            found = []
+            for path in self._folder.iterdir():
+                with suppress(FileNotFoundError):  # another worker on this machine is writing
+                    found.append((path.stat(), path.name))
             found.sort(key=lambda entry: entry[0].st_mtime_ns)
             self._evictable = {name: status.st_size for status, name in found}
             disk = max(shutil.disk_usage(self._folder).free - _SPARE_DISK, 0)

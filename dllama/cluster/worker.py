@@ -114,6 +114,7 @@ class _Session:
 
         node = self._node = automatic.settle(devices, spec, shard).open_node(spec, shard)
         node.load(lambda pieces: self._fetch(assignment, pieces), _PIECE_BYTES)
+        machine.return_memory()
         self._mesh.send(ROOT_RANK, m.Loaded(node.holdings))
         self._mesh.bytes_sent = self._mesh.bytes_received = 0
         for holding in node.holdings:

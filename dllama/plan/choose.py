@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from functools import cache
+from itertools import accumulate, combinations
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -138,6 +139,7 @@ class Planner:
         self._whole = footprint(spec, whole_model(spec))
         self._nodes = range(len(survey.capacities))
         self._limits = [capacity.memory for capacity in survey.capacities]
+        self._worst_link = cache(self._find_worst_link)
 
     def choose(
         self, split: Split | None, shares: tuple[float, ...] | None, remembered: Plan | None
@@ -155,7 +157,7 @@ class Planner:
             room = [limit + 1 for limit in self._limits]
             nearest = shares or tuple(limit / sum(room) for limit in room)
             return min((Plan(kind, nearest) for kind in splits), key=self._missing)
-        if remembered and self._fits(remembered):
+        if remembered and self._is_whole(remembered) and self._fits(remembered):
             close = self._seconds(remembered) < self._seconds(best) * _REPLACEMENT_GAIN
             return remembered if close else best
         return best
@@ -166,7 +168,7 @@ class Planner:
         decode = self._decode_compute(plan)
         layers = whole.read_per_token - whole.head
         prefill = max(plan.shares[n] * layers / speeds[n].prefill for n in used)
-        delay, bandwidth = self._worst_link({0, *used})
+        delay, bandwidth = self._worst_link(frozenset([0, *used]))
         residual_seconds = 4 * config.dim / bandwidth
         if plan.split == "pipeline" or len(used) == 1:
             hops = len({0, *used})
@@ -174,7 +176,7 @@ class Planner:
             prefill = max(prefill, residual_seconds) * (1 + (len(used) - 1) / steps)
             hop = _MEETING_SECONDS + delay + residual_seconds if hops > 1 else 0.0
             return Prediction(1 / (decode + hops * hop), 1 / prefill)
-        delay, bandwidth = self._worst_link(set(used))
+        delay, bandwidth = self._worst_link(frozenset(used))
         meetings, peers = 2 * config.layers, len(used) - 1
         vector_seconds = config.dim * VALUE_BYTES[self._spec.activations] / bandwidth
         late = delay + max(self._survey.stalls[node] for node in used)
@@ -195,11 +197,15 @@ class Planner:
         shards = cut_model(self._spec, plan.split, plan.shares)
         return sum(_shortfalls(self._spec, shards, self._limits))
 
+    def _is_whole(self, plan: Plan) -> bool:
+        shares = plan.shares
+        return len(shares) == len(self._nodes) and min(shares) >= 0 and math.isclose(sum(shares), 1)
+
     def _fits(self, plan: Plan) -> bool:
         pinned = [node for node in self._nodes if self._survey.capacities[node].pinned]
         return all(plan.shares[node] for node in pinned) and not self._missing(plan)
 
-    def _worst_link(self, nodes: set[int]) -> tuple[float, float]:
+    def _find_worst_link(self, nodes: frozenset[int]) -> tuple[float, float]:
         links = [self._survey.links[pair] for pair in combinations(sorted(nodes), 2)]
         return (
             max((link.delay for link in links), default=0.0),
@@ -252,8 +258,8 @@ class Planner:
             return None
         shares, left = dict.fromkeys(self._nodes, 0.0), 1.0
         waiting = sorted(weights, key=lambda node: caps[node] / weights[node])
-        for index, node in enumerate(waiting):
-            fair = left * weights[node] / sum(weights[other] for other in waiting[index:])
-            shares[node] = min(fair, caps[node])
+        from_here_on = list(accumulate(weights[node] for node in reversed(waiting)))
+        for node, total in zip(waiting, reversed(from_here_on), strict=True):
+            shares[node] = min(left * (weights[node] / total), caps[node])
             left -= shares[node]
         return tuple(shares.values())

@@ -8,6 +8,8 @@ from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
 from dllama.models.decoder import ModelSpec, build_shard
 
 VALUE_BYTES = {"f32": 4.0, "f16": 2.0, "q80": 1.125}  # in the KV cache and on the wire
+_PLAIN_COPIES, _PACKED_COPIES = 5, 7  # of a step's residual, that its meetings keep on the host
+_PAGE_SLACK = 6 << 20  # large buffers fill whole huge pages
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ def footprint(spec: ModelSpec, shard: Shard) -> Footprint:
         if isinstance(op, Attend)
     )
     active = max(spec.config.active_experts, 1)
+    weight_bytes = sum(weight.nbytes for weight in weights)
+    meeting = 4 * _PLAIN_COPIES + VALUE_BYTES[spec.activations] * _PACKED_COPIES
+    row_bytes = int(spec.config.dim * (meeting if shard.meets else 4))
+    row_bytes += 4 * sum(graph.buffers.values()) if ops else 0
     return Footprint(
-        weights=sum(weight.nbytes for weight in weights),
+        weights=weight_bytes,
         kv_cache=int(kv_values * PAGE_POSITIONS * VALUE_BYTES[spec.kv_type]),
-        scratch=4 * min(MAX_STEP_ROWS, spec.context) * sum(graph.buffers.values()) if ops else 0,
+        scratch=min(MAX_STEP_ROWS, spec.context) * row_bytes + min(weight_bytes // 8, _PAGE_SLACK),
         read_per_token=sum(w.nbytes // w.experts * min(active, w.experts) for w in weights),
         head=sum(graph.weights[op.weight].nbytes for op in ops if isinstance(op, Head)),
     )
