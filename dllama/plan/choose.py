@@ -16,6 +16,7 @@ from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
 from dllama.models.decoder import ModelSpec
 from dllama.plan.cut import Split, cut_model, is_empty, whole_model
 from dllama.plan.footprint import VALUE_BYTES, footprint
+from dllama.plan.footprint import pipeline_chunk as pipeline_chunk
 from dllama.plan.options import format_size
 
 # Plans compete on the time for one such request.
@@ -70,11 +71,6 @@ class Prediction:
     @property
     def request_seconds(self) -> float:
         return _PROMPT_TOKENS / self.prefill_tps + _REPLY_TOKENS / self.decode_tps
-
-
-def pipeline_chunk(prompt_tokens: int, stages: int) -> int:
-    """Rows per prefill step: small enough to keep every stage busy, large enough for a matmul."""
-    return max(prompt_tokens // (8 * stages) // 16 * 16, 32)
 
 
 def _shortfalls(spec: ModelSpec, shards: Sequence[Shard], limits: Sequence[int]) -> list[int]:

@@ -25,6 +25,11 @@ class Footprint:
         return self.weights + self.kv_cache + self.scratch
 
 
+def pipeline_chunk(prompt_tokens: int, stages: int) -> int:
+    """Rows per prefill step: small enough to keep every stage busy, large enough for a matmul."""
+    return max(prompt_tokens // (8 * stages) // 16 * 16, 32)
+
+
 def footprint(spec: ModelSpec, shard: Shard) -> Footprint:
     work = build_shard(spec, shard)
     graph = work.graph
@@ -36,6 +41,8 @@ def footprint(spec: ModelSpec, shard: Shard) -> Footprint:
         if isinstance(op, Attend)
     )
     active = max(spec.config.active_experts, 1)
+    is_stage = len(shard.layers) < spec.config.layers
+    rows = min(pipeline_chunk(spec.context, 2) if is_stage else spec.context, MAX_STEP_ROWS)
     weight_bytes = sum(weight.nbytes for weight in weights)
     meeting = 4 * _PLAIN_COPIES + VALUE_BYTES[spec.activations] * _PACKED_COPIES
     row_bytes = int(spec.config.dim * (meeting if shard.meets else 4))
@@ -43,7 +50,7 @@ def footprint(spec: ModelSpec, shard: Shard) -> Footprint:
     return Footprint(
         weights=weight_bytes,
         kv_cache=int(kv_values * PAGE_POSITIONS * VALUE_BYTES[spec.kv_type]),
-        scratch=min(MAX_STEP_ROWS, spec.context) * row_bytes + min(weight_bytes // 8, _PAGE_SLACK),
+        scratch=rows * row_bytes + min(weight_bytes // 8, _PAGE_SLACK),
         read_per_token=sum(w.nbytes // w.experts * min(active, w.experts) for w in weights),
         head=sum(graph.weights[op.weight].nbytes for op in ops if isinstance(op, Head)),
     )
