@@ -1,5 +1,6 @@
 """GGUF files of random weights, which both engines run."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from dllama.formats import synthetic
 from dllama.formats.write import write_gguf
 from dllama.graph import names
+from dllama.text.vocabulary import CONTROL, NORMAL, SPACE, UNKNOWN, Vocabulary
 
 _SMOLLM2 = replace(synthetic.SHAPES["1b"], layers=24, kv_heads=32, vocab=49152, context=8192)
 SHAPES = synthetic.SHAPES | {"1.7b": _SMOLLM2}
@@ -24,8 +26,18 @@ def model_file(name: str, folder: Path) -> Path:
         config = SHAPES[shape]
         formats = _q4_k_m(config.layers) if quantisation == "q4_k_m" else quantisation
         folder.mkdir(parents=True, exist_ok=True)
-        write_gguf(synthetic.random_checkpoint(path.stem, config, formats), path)
+        checkpoint = synthetic.random_checkpoint(path.stem, config, formats)
+        words = _made_up_words(config.vocab)
+        write_gguf(dataclasses.replace(checkpoint, load_vocabulary=lambda: words), path)
     return path
+
+
+def _made_up_words(size: int) -> Vocabulary:
+    """For the servers. It has no byte tokens, so that any reply is valid text."""
+    tokens = ["<unk>", "<s>", "</s>", SPACE, "\n", *map(chr, range(ord("!"), ord("~") + 1))]
+    tokens += [f"{SPACE}w{token}" for token in range(len(tokens), size)]
+    types = [UNKNOWN, CONTROL, CONTROL] + [NORMAL] * (size - 3)
+    return Vocabulary("llama", tokens, types, [0.0] * size, bos_id=1, end_ids=(2,))
 
 
 def _q4_k_m(layers: int) -> Callable[[str], str]:

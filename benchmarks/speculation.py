@@ -1,0 +1,89 @@
+"""Decoding speed with and without speculation, on one machine or across a delayed link."""
+
+import argparse
+import json
+import statistics
+import subprocess
+from contextlib import ExitStack, closing
+from typing import Any
+
+from benchmarks.programs import DLLAMA, print_header, print_row
+from benchmarks.relay import Relay
+from dllama.engine.engine import Engine
+from dllama.engine.options import Options, checked
+from dllama.engine.requests import Continuation
+from dllama.engine.sampling import Sampling
+from dllama.engine.setup import open_model
+from dllama.text.chat import ChatTemplate
+
+_LETTER = """Thank you for you're order of the 3rd of March. The parcel left our warehouse on \
+Tuesday and should reach you before the end of the week. It contains two garden chairs, a folding \
+table and the cushions that you choose. If anything is missing or damaged, please tell us within \
+fourteen days, and we will send a replacement at no cost. The blue parasol is out of stock at the \
+moment, so we has not charged you for it. We expect a new delivery in April, and will write to you \
+as soon as it arrives. We hope that you enjoy the furniture for many summers to come."""
+PROMPTS = {
+    "edit": f"Correct the grammar of this text, and change nothing else:\n\n{_LETTER}",
+    "story": "Write a short story about a lighthouse keeper who finds a map.",
+    "explain": "Explain why the seasons change during the year.",
+    "code": "Write a Python function that merges two sorted lists, with a docstring.",
+}
+
+
+def reply(engine: Engine, prompt: str, args: argparse.Namespace) -> Continuation:
+    ids = ChatTemplate(engine.tokenizer).encode([{"role": "user", "content": PROMPTS[prompt]}])
+    sampling = Sampling(temperature=args.temperature, seed=1)
+    request = engine.continuation(ids, sampling, args.decode, ignore_eos=False)
+    for _ in engine.tokens(request):
+        pass
+    return request
+
+
+def start_engine(stack: ExitStack, args: argparse.Namespace, **flags: Any) -> Engine:
+    flags |= {"accelerator": args.accelerator, "nthreads": args.threads, "max_seq_len": 1024}
+    if args.delay_ms is not None:
+        command = [*DLLAMA, "worker", "--json", "--port", "0", "--cache-size", "0"]
+        command += ["--nthreads", str(args.threads), "--accelerator", args.accelerator]
+        worker = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        stack.enter_context(worker)
+        stack.callback(worker.kill)
+        assert worker.stdout
+        port = int(json.loads(worker.stdout.readline())["address"].rpartition(":")[2])
+        link = stack.enter_context(Relay(port, args.delay_ms / 1000))
+        flags |= {"workers": link.address, "split": args.split, "shares": "1,1"}
+    options = checked(flags, Options)
+    return stack.enter_context(closing(Engine(open_model(args.model, options), options)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model")
+    add("--draft-model", help="in place of prompt lookup")
+    add("--delay-ms", type=float, help="adds a worker behind a link with this delay each way")
+    add("--split", choices=("tensor", "pipeline"), default="tensor")
+    add("--prompts", nargs="+", choices=PROMPTS, default=list(PROMPTS))
+    add("--threads", type=int, default=2, help="of each node")
+    add("--accelerator", default="0")
+    add("--temperature", type=float, default=0)
+    add("-n", "--decode", type=int, default=128, help="the most tokens in a reply")
+    add("-r", "--repeats", type=int, default=3, help="turns for each engine; the median counts")
+    args = parser.parse_args()
+
+    print_header("Prompt", "Tokens", "Plain", "Speculating", "Ratio", "Right guesses", "Same text")
+    with ExitStack() as stack:
+        guessing = {"draft_model": args.draft_model, "speculate": not args.draft_model}
+        engines = start_engine(stack, args), start_engine(stack, args, **guessing)
+        for prompt in args.prompts:
+            rounds = [[reply(e, prompt, args) for e in engines] for _ in range(args.repeats)]
+            slow, fast = (statistics.median(r[i].decode_tps for r in rounds) for i in (0, 1))
+            plain, guessed = rounds[-1]
+            print_row(
+                *(prompt, guessed.generated, f"{slow:.1f}", f"{fast:.1f}", f"{fast / slow:.2f}×"),
+                f"{guessed.accepted} of {guessed.drafted}",
+                "yes" if plain.tokens == guessed.tokens else "no",
+            )
+
+
+if __name__ == "__main__":
+    main()
