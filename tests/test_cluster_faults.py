@@ -29,7 +29,8 @@ from workers import DLLAMA, Worker
 
 from benchmarks.relay import Relay
 from dllama.cluster import formation, root
-from dllama.errors import DllamaError
+from dllama.engine import scheduler
+from dllama.errors import DllamaError, UsageError
 from dllama.node.node import Node
 
 TIMEOUT = 2
@@ -154,7 +155,7 @@ def test_a_loss_that_leaves_too_little_memory_ends_the_run_with_both_reasons():
             cause = f"worker {victim.address} was lost.*does not fit.*root is .* short"
             with pytest.raises(DllamaError, match=cause) as failure:
                 list(reply(engine))
-    assert type(failure.value) is DllamaError  # exit status 1: the user made no mistake
+    assert not isinstance(failure.value, UsageError)  # exit status 1: the user made no mistake
 
 
 def _talker(address, *flags):
@@ -162,7 +163,10 @@ def _talker(address, *flags):
     command = [*DLLAMA, "inference", "--model", TinyModel("llama").path, "--prompt", "a"]
     command += ["--workers", address, "--split", "pipeline", "--ignore-eos", "--nthreads", 1]
     words = [str(word) for word in (*command, *CPU_ONLY, *flags)]
+    # A shell's background job ignores Ctrl-C, and its children would too.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, inherited)
     assert process.stdout.read(1)
     return process
 
@@ -243,14 +247,14 @@ def test_nodes_that_compute_for_longer_than_the_timeout_stay_alive(monkeypatch, 
 
 
 @slow
-def test_a_message_that_takes_longer_than_the_timeout_is_no_silence(caplog):
+def test_a_message_that_takes_longer_than_the_timeout_is_no_silence(monkeypatch, caplog):
+    monkeypatch.setattr(scheduler, "pipeline_chunk", lambda *_: 512)
     with (
         Worker(*CPU_ONLY, "--timeout", TIMEOUT) as worker,
         Relay(worker.port) as link,
         engine_on([link.address], HEAVY_MODEL, split="pipeline", timeout=TIMEOUT) as engine,
     ):
         link.rate = 600e3  # the step's 2 MB take over three seconds
-        engine.runner.stages = 1  # so that the scheduler makes one step of them
         assert len(list(reply(engine, PROMPT[:512]))) == len(lone_reply())
     assert not caplog.records
 

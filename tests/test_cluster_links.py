@@ -214,9 +214,10 @@ def test_a_missing_link_between_workers_is_named_before_any_upload(monkeypatch, 
 def test_of_two_workers_that_lose_each_other_one_is_kept(workers):
     with OneWay(workers[1].port) as link:
         link.open.release()
-        with engine_on([workers[0].address, link.address], timeout=2) as engine:
+        flags = {"shares": "0,1,1", "max_memory": "1k", "timeout": 2}  # the root holds nothing
+        with engine_on([workers[0].address, link.address], **flags) as engine:
             link._sockets[3].shutdown(socket.SHUT_RDWR)  # the second connection: the peer's
             new_session = engine._source._new_session
             engine._source._new_session = lambda: (link.open.release(), new_session())[1]
             assert list(reply(engine)) == lone_reply()
-            assert len(nodes(engine)) == 2
+            assert nodes(engine) in ({workers[0].address}, {link.address})

@@ -1,6 +1,8 @@
 """Adds up the partial sums of the nodes that share a layer."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial as bound
 from itertools import pairwise
 from time import perf_counter
 
@@ -8,53 +10,102 @@ import numpy as np
 
 from dllama.backends.cpu.wire import WireFormat
 from dllama.cluster.mesh import Mesh
-from dllama.cluster.messages import Data
 from dllama.graph.blocks import Floats
+from dllama.graph.step import MAX_STEP_ROWS
 from dllama.models.decoder import ModelSpec
 
 _SCATTER_VALUES = 1 << 16  # from here on, fewer bytes are worth a second round of messages
 
 
+class _Wire(WireFormat):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec.activations, spec.config.dim)
+        self._sums: Floats = np.empty((MAX_STEP_ROWS, spec.config.dim), np.float32)
+
+    def add(self, parts: Sequence[bytes], total: Floats) -> None:
+        sums = self._sums[: len(total)]
+        self.sum(parts, sums)
+        total += sums
+
+    def pack_sum(self, parts: Sequence[bytes]) -> bytes:
+        sums = self._sums[: len(parts[0]) // self.row_bytes]
+        self.sum(parts, sums)
+        return self.pack(sums)
+
+
 class Exchange:
-    """Every node adds the same rounded values in the same order, so residuals stay identical."""
+    """Implements `node.Peers`.
+
+    Every node adds the same rounded values in the same order, so residuals stay identical.
+    """
 
     def __init__(self, mesh: Mesh, group: Sequence[int], rank: int, spec: ModelSpec) -> None:
-        self._mesh, self._group, self._rank = mesh, group, rank
+        self._mesh, self._group, self._place = mesh, group, group.index(rank)
         self._peers = [other for other in group if other != rank]
-        self._wire = WireFormat(spec.activations, spec.config.dim)
-        self._total: Floats = np.empty((0, spec.config.dim), np.float32)
+        self._wire = _Wire(spec)
+        # All nodes send their rounds in one order, so that is the order in which to take them in.
+        self._rounds: deque[Callable[[], None]] = deque()
+        self._unfinished = 0
         self.seconds = 0.0
 
-    def __call__(self, partial: Floats) -> Floats:
-        """The result is overwritten by the next call."""
-        started, rows = perf_counter(), len(partial)
-        if len(self._total) != rows:
-            self._total = np.empty(partial.shape, np.float32)
-        if rows >= len(self._group) > 2 and partial.size >= _SCATTER_VALUES:
-            self._scatter_and_gather(partial)
+    def add(self, partial: Floats, total: Floats) -> None:
+        if partial.size >= _SCATTER_VALUES:
+            self.start(partial, total)
+            self.finish(0)
+            return
+        started, own = perf_counter(), self._wire.pack(partial)
+        self._mesh.send_data(self._peers, own)
+        self._wire.add(self._parts(own), total)
+        self.seconds += perf_counter() - started
+
+    def start(self, partial: Floats, total: Floats) -> None:
+        started, nodes = perf_counter(), len(self._group)
+        for _ in range(len(self._rounds)):  # these have had a lane's time to arrive
+            self._rounds.popleft()()
+        self._unfinished += 1
+        if len(partial) >= nodes > 2 and partial.size >= _SCATTER_VALUES:
+            self._scatter(partial, total)
         else:
             own = self._wire.pack(partial)
-            self._mesh.send(self._peers, Data(own))
-            self._add_up(own, self._total)
+            self._mesh.send_data(self._peers, own)
+            self._rounds.append(bound(self._add_up, own, total))
         self.seconds += perf_counter() - started
-        return self._total
 
-    def _scatter_and_gather(self, partial: Floats) -> None:
-        """Each node sums some of the rows, and tells the others."""
-        wire, total, nodes = self._wire, self._total, len(self._group)
-        edges = pairwise(len(partial) * index // nodes for index in range(nodes + 1))
-        strips = {rank: slice(*edge) for rank, edge in zip(self._group, edges, strict=True)}
-        for rank in self._peers:
-            self._mesh.send(rank, Data(wire.pack(partial[strips[rank]])))
-        mine = strips[self._rank]
-        self._add_up(wire.pack(partial[mine]), total[mine])
-        summed = wire.pack(total[mine])
-        self._mesh.send(self._peers, Data(summed))
-        wire.sum([summed], total[mine])
-        for rank in self._peers:
-            strip = total[strips[rank]]
-            wire.sum([self._mesh.receive_data(rank, len(strip) * wire.row_bytes)], strip)
+    def finish(self, but: int) -> None:
+        started = perf_counter()
+        while self._unfinished > but:
+            self._rounds.popleft()()
+        self.seconds += perf_counter() - started
+
+    def _parts(self, own: bytes) -> list[bytes]:
+        parts = self._mesh.receive_data(self._peers, len(own))
+        parts.insert(self._place, own)
+        return parts
 
     def _add_up(self, own: bytes, total: Floats) -> None:
-        receive, size = self._mesh.receive_data, len(own)
-        self._wire.sum([own if r == self._rank else receive(r, size) for r in self._group], total)
+        self._wire.add(self._parts(own), total)
+        self._unfinished -= 1
+
+    def _scatter(self, partial: Floats, total: Floats) -> None:
+        """Each node sums a strip of the rows, and tells the others."""
+        nodes = len(self._group)
+        edges = pairwise(len(partial) * index // nodes for index in range(nodes + 1))
+        strips = [slice(*edge) for edge in edges]
+        own_strip = strips.pop(self._place)
+        for rank, strip in zip(self._peers, strips, strict=True):
+            self._mesh.send_data([rank], self._wire.pack(partial[strip]))
+        own = self._wire.pack(partial[own_strip])
+
+        def reduce() -> None:
+            summed = self._wire.pack_sum(self._parts(own))
+            self._mesh.send_data(self._peers, summed)
+            self._wire.add([summed], total[own_strip])
+            self._rounds.append(gather)
+
+        def gather() -> None:
+            for rank, strip in zip(self._peers, strips, strict=True):
+                size = (strip.stop - strip.start) * self._wire.row_bytes
+                self._wire.add(self._mesh.receive_data([rank], size), total[strip])
+            self._unfinished -= 1
+
+        self._rounds.append(reduce)

@@ -4,7 +4,7 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 import zmq
@@ -64,11 +64,28 @@ class Mesh(ABC):
             raise self.blame(rank, f"{type(message).__name__} came where {kind.__name__} was due")
         return message
 
-    def receive_data(self, rank: int, size: int) -> bytes:
-        data = self.receive(rank, Data).data
-        if len(data) != size:
-            raise self.blame(rank, f"an array has {len(data)} bytes, not {size}")
-        return data
+    def send_data(self, ranks: Sequence[int], data: bytes) -> None:
+        raw = encode(Data(data))
+        for rank in ranks:
+            self._transmit(rank, raw)
+        self.bytes_sent += len(raw) * len(ranks)
+
+    def receive_data(self, ranks: Sequence[int], size: int) -> list[bytes]:
+        """An array from each. It makes few calls, since they are most of what a meeting costs."""
+        arrays = []
+        for rank in ranks:
+            inbox = self._inboxes[rank]
+            while not inbox and self._take_in_soon(rank):
+                pass
+            while not inbox:
+                self.pump()
+            message = inbox.popleft()
+            if type(message) is not Data:
+                raise self.blame(rank, f"{type(message).__name__} came where Data was due")
+            if len(message.data) != size:
+                raise self.blame(rank, f"an array has {len(message.data)} bytes, not {size}")
+            arrays.append(message.data)
+        return arrays
 
     def measure_link(self, rank: int) -> Link:
         def round_trip(padding: int) -> float:
@@ -90,9 +107,9 @@ class Mesh(ABC):
 
     def _deliver(self, rank: int, message: Message) -> None:
         inbox = self._inboxes[rank]
-        if isinstance(message, Ping):
+        if type(message) is Ping:
             self.send(rank, Pong())
         elif len(inbox) >= _MAX_QUEUED:
             raise self.blame(rank, "too many messages came out of order")
-        elif not isinstance(message, Alive):
+        elif type(message) is not Alive:
             inbox.append(message)

@@ -42,13 +42,14 @@ class Root:
         self._workers = [rank for rank in shards if rank != ROOT_RANK]
         self._first = [rank for rank in self._groups[0] if rank != ROOT_RANK]
         self._last = [rank for rank in self._groups[-1] if rank != ROOT_RANK]
-        self._exchange = Exchange(mesh, self._groups[0], ROOT_RANK, spec)
+        meets = ROOT_RANK in shards and self._first
+        self._exchange = Exchange(mesh, self._groups[0], ROOT_RANK, spec) if meets else None
         self._in_flight: deque[tuple[Step, Candidates | None]] = deque()
         self._wanted = 0
         self._stepping_seconds = 0.0
         self.stages = len(groups)
         # A root that meets its workers must read a step's results before the next one's sums.
-        self._ahead = 0 if ROOT_RANK in shards and self._first else self.stages
+        self._ahead = 0 if meets else self.stages
         self.node: Node | None = None
         self.holdings: dict[str, list[Holding]] = {}
         self.weight_bytes_sent = 0
@@ -91,7 +92,7 @@ class Root:
         result = None
         if self.node:
             try:
-                result = self.node.run(step, x, self._exchange if self._first else None)
+                result = self.node.run(step, x, self._exchange)
             except (DllamaError, MemoryError) as error:
                 raise _attributed(error) from None
             if self.stages > 1 and isinstance(result, np.ndarray):
@@ -111,13 +112,14 @@ class Root:
         self._mesh.send(holders.keys() - {ROOT_RANK}, m.GetLogits())
         parts = [self.node.logits()] if self.node and holders.pop(ROOT_RANK, 0) else []
         for rank, width in holders.items():
-            data = self._mesh.receive_data(rank, 4 * self._wanted * width)
+            (data,) = self._mesh.receive_data([rank], 4 * self._wanted * width)
             parts.append(arrays.as_array(data, np.float32, self._wanted, width))
         return np.hstack(parts)
 
     def usage(self) -> dict[str, Usage]:
         mesh = self._mesh
-        computing = self.node.busy_seconds - self._exchange.seconds if self.node else 0.0
+        computing = self.node.busy_seconds if self.node else 0.0
+        computing -= self._exchange.seconds if self._exchange else 0.0
         traffic = mesh.bytes_sent, mesh.bytes_received
         nodes = {ROOT: Usage(computing, 0.0, *traffic, machine.resident_memory())}
         with suppress(WorkerLost):  # statistics are not worth a recovery

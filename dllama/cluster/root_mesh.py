@@ -10,7 +10,7 @@ from dllama.cluster import messages as m
 from dllama.cluster.keys import ClusterKey
 from dllama.cluster.mesh import TICK_MS, Mesh
 from dllama.cluster.messages import ProtocolError
-from dllama.cluster.sockets import LOST, Connection, Socket, arrives_soon
+from dllama.cluster.sockets import LOST, Connection, Socket
 from dllama.errors import DllamaError, WorkerLost
 
 _BYE_MS = 200
@@ -86,7 +86,7 @@ class RootMesh(Mesh):
             rank = self._owners[socket]
             connection = self.connections[rank]
             if socket is connection.socket:
-                self._accept(rank, connection.receive())
+                self._take_in(rank)
             else:
                 connection.update()
             if connection.fault:
@@ -113,21 +113,24 @@ class RootMesh(Mesh):
             self._poller.register(socket, zmq.POLLIN)
 
     def _take_in_soon(self, rank: int) -> bool:
-        connection = self.connections[rank]
-        if self.on_upload or not arrives_soon(connection.socket):  # an upload serves everyone
-            return False
-        self._accept(rank, connection.receive())
-        return True
+        return not self.on_upload and self._take_in(rank)  # an upload serves everyone
 
-    def _accept(self, rank: int, raw: bytes) -> None:
+    def _take_in(self, rank: int) -> bool:
+        if (raw := self.connections[rank].receive()) is None:
+            return False
         self.bytes_received += len(raw)
         try:
             message = m.decode(raw)
         except ProtocolError as error:
             raise self.blame(rank, error) from None
+        if type(message) is m.Data:
+            self._deliver(rank, message)
+        else:
+            self._accept(rank, message)
+        return True
+
+    def _accept(self, rank: int, message: m.Message) -> None:
         match message:
-            case m.Data():
-                self._deliver(rank, message)
             case m.Refused():  # ZeroMQ reconnected, to a worker that has forgotten this run
                 raise WorkerLost(self.addresses[rank - 1], LOST)
             case m.Failed(reason, int(lost)) if lost in self.connections:
@@ -147,6 +150,6 @@ def _answer_to_hello(call: Connection) -> m.Done | m.Refused | None:
     if call.fault or not call.socket.poll(0):
         return m.Refused(call.fault) if call.fault else None
     with suppress(ProtocolError):
-        if isinstance(reply := m.decode(call.receive()), m.Done | m.Refused):
+        if isinstance(reply := m.decode(call.receive() or b""), m.Done | m.Refused):
             return reply
     return m.Refused("does not answer as a dllama worker would; check the port")

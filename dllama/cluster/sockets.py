@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from socket import AF_INET, SOCK_STREAM, getaddrinfo
 
@@ -20,7 +20,6 @@ _MAX_HEARTBEAT_MS = 250  # often enough for the shortest timeout that the other 
 _SPIN_SECONDS = 0.002
 _NEXT_HOST_SECONDS = 0.25
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 _NEWS = (
     zmq.EVENT_CONNECTED
     | zmq.EVENT_DISCONNECTED
@@ -31,7 +30,9 @@ _NEWS = (
 )
 LOST = "was lost: it stopped, froze or was cut off"
 _WRONG_KEY = "refused the connection; give both ends the same key (--key-file or DLLAMA_KEY)"
-_send_frame = zmq.backend.Socket.send  # without the wrapper's keywords, 64 times a token
+# Without the wrappers, 64 times a token.
+_send_frame = zmq.backend.Socket.send
+_receive_frame: Callable[[Socket, int, bool], zmq.Frame] = zmq.backend.Socket.recv  # type: ignore[assignment]
 
 
 def resolve(host: str) -> list[str]:
@@ -45,14 +46,17 @@ def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]).partition("%")[0] + zone for entry in found))
 
 
-def arrives_soon(socket: Socket) -> bool:
+def _first_frame(socket: Socket) -> zmq.Frame | None:
     """Spins for a moment: waking a core that went idle takes longer than a whole meeting."""
-    deadline = time.perf_counter() + _SPIN_SECONDS
-    while not socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-        if time.perf_counter() > deadline:
-            return False
-        os.sched_yield()  # ZeroMQ's thread may need this very core
-    return True
+    deadline = 0.0
+    while True:
+        try:
+            return _receive_frame(socket, _NOBLOCK, False)
+        except zmq.Again:
+            now = time.perf_counter()
+            if now > (deadline := deadline or now + _SPIN_SECONDS):
+                return None
+            os.sched_yield()  # ZeroMQ's thread may need this very core
 
 
 def _open(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:
@@ -79,11 +83,8 @@ def _send(socket: Socket, raw: bytes) -> None:
     _send_frame(socket, raw[start:], _NOBLOCK)
 
 
-def _receive(socket: Socket) -> bytes:
-    frame = socket.recv(0, copy=False)
-    if not frame.more:
-        return frame.bytes
-    return b"".join([frame, *socket.recv_multipart(copy=False)])  # type: ignore[list-item]
+def _joined(socket: Socket, first: zmq.Frame) -> bytes:
+    return b"".join([first, *socket.recv_multipart(copy=False)])  # type: ignore[list-item]
 
 
 class Connection:
@@ -139,8 +140,11 @@ class Connection:
         except zmq.Again:  # ZeroMQ gave the connection up
             self.fault = self.fault or LOST
 
-    def receive(self) -> bytes:
-        return _receive(self.socket)
+    def receive(self) -> bytes | None:
+        """None if nothing comes within a moment."""
+        if (frame := _first_frame(self.socket)) is None:
+            return None
+        return _joined(self.socket, frame) if frame.more else frame.bytes
 
     def close(self, linger_ms: int = 0) -> None:
         self.socket.disable_monitor()
@@ -187,8 +191,12 @@ class Listener:
             return False
         return True
 
-    def receive(self) -> tuple[bytes, bytes]:
-        return self.socket.recv(), _receive(self.socket)
+    def receive(self) -> tuple[bytes, bytes] | None:
+        """The sender and its message. None if nothing comes within a moment."""
+        if (sender := _first_frame(self.socket)) is None:
+            return None
+        frame = _receive_frame(self.socket, 0, False)
+        return sender.bytes, _joined(self.socket, frame) if frame.more else frame.bytes
 
     def close(self) -> None:
         if self._authenticator:

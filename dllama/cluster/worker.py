@@ -37,8 +37,8 @@ def serve(listener: Listener, options: DeviceOptions, cache_limit: int) -> NoRet
     gc.freeze()  # what was imported need not be searched for garbage after every run
     while True:
         listener.someone_left()
-        if listener.socket.poll(TICK_MS):
-            sender, raw = listener.receive()
+        if listener.socket.poll(TICK_MS) and (arrival := listener.receive()):
+            sender, raw = arrival
             if isinstance(hello := greeting(listener, sender, raw), m.Hello):
                 _Session(WorkerMesh(listener, sender, hello.session), options, cache_limit).serve()
                 machine.return_memory()

@@ -9,7 +9,7 @@ from dllama.cluster import messages as m
 from dllama.cluster.mesh import TICK_MS, Mesh
 from dllama.cluster.messages import MAX_MESSAGE_BYTES, ROOT_RANK, ProtocolError
 from dllama.cluster.options import parse_address
-from dllama.cluster.sockets import Connection, Listener, arrives_soon
+from dllama.cluster.sockets import Connection, Listener
 from dllama.errors import DllamaError
 
 _SUSPICION_SECONDS = 2.0
@@ -76,7 +76,7 @@ class WorkerMesh(Mesh):
         ready = self._poller.poll(wait_ms)
         for socket, _ in ready:
             if socket is self._listener.socket:
-                self._accept(*self._listener.receive())
+                self._take_in_soon(ROOT_RANK)
             else:
                 self._read_news()
         if wait_ms and not ready and time.monotonic() < self._suspicious_until:
@@ -101,21 +101,18 @@ class WorkerMesh(Mesh):
                 raise PeerLost(rank, connection.fault)
 
     def _take_in_soon(self, rank: int) -> bool:
-        if not arrives_soon(self._listener.socket):
+        if (arrival := self._listener.receive()) is None:
             return False
-        self._accept(*self._listener.receive())
-        return True
-
-    def _accept(self, sender: bytes, raw: bytes) -> None:
-        rank = self._ranks.get(sender)
-        if rank is None:
+        sender, raw = arrival
+        if (origin := self._ranks.get(sender)) is None:
             self._meet(sender, raw)
-            return
+            return True
         self.bytes_received += len(raw)
         message = m.decode(raw, MAX_MESSAGE_BYTES)
-        if isinstance(message, m.Bye) and rank == ROOT_RANK:
+        if type(message) is m.Bye and origin == ROOT_RANK:
             raise RootGone
-        self._deliver(rank, message)
+        self._deliver(origin, message)
+        return True
 
     def _meet(self, sender: bytes, raw: bytes) -> None:
         message = greeting(self._listener, sender, raw)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import NamedTuple, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 from msgspec import Struct
@@ -13,17 +13,30 @@ from dllama.backends.program import PIECE_ROWS, Program
 from dllama.backends.reference import addend
 from dllama.errors import DllamaError
 from dllama.graph.blocks import Bytes, Floats
-from dllama.graph.ops import Graph, Weight
+from dllama.graph.ops import Add, Graph, Weight
 from dllama.graph.shard import Shard, Span
 from dllama.graph.step import Candidates, Routing, Step
 from dllama.models.decoder import HostRouter, Meeting, ModelSpec, ShardWork, build_shard
 from dllama.node.candidates import join_candidates
+from dllama.node.lanes import lane_rows, part_of
 from dllama.plan.cut import is_empty
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
-Exchange = Callable[[Floats], Floats]  # this node's partial sum -> the sum over all nodes
 Placement = tuple[Callable[[Graph], Program], Shard]
+
+
+class Peers(Protocol):
+    """The other nodes that share this one's layers."""
+
+    def add(self, partial: Floats, total: Floats) -> None:
+        """Adds all nodes' partial sums to `total`."""
+
+    def start(self, partial: Floats, total: Floats) -> None:
+        """The same, but returns before they have all come. `partial` is free again."""
+
+    def finish(self, but: int) -> None:
+        """Completes what was started, but for that many of the latest."""
 
 
 class Piece(Struct, frozen=True, array_like=True):
@@ -53,8 +66,9 @@ class _Part(NamedTuple):
 class _Phase:
     """Segments that run at the same time."""
 
-    segments: list[tuple[_Part, int]] = field(default_factory=list)
+    segments: list[tuple[Program, int]] = field(default_factory=list)
     meeting: Meeting | None = None
+    after_sum: Add | None = None  # the meeting's add, if it has a bias or a norm to apply
     ends_in_head: bool = False
 
 
@@ -75,7 +89,11 @@ class Node:
             name: np.zeros((len(weight.rows), len(weight.columns)), np.float32)
             for name, weight in self._host_weights.items()
         }
-        self._phases = self._group_phases()
+        phases, last = self._group_phases(), 2 * spec.config.layers - 1
+        self._phases = list(phases.values())
+        # From the last feed-forward on, only the wanted rows matter.
+        self._body = [phase for sublayer, phase in phases.items() if sublayer < last]
+        self._tail = [phase for sublayer, phase in phases.items() if sublayer >= last]
         heads = [part for part in self._parts if part.shard.vocab]
         self._heads = sorted(heads, key=lambda part: part.shard.vocab.start)
         self.busy_seconds = 0.0  # in `run`, exchanges included
@@ -103,29 +121,23 @@ class Node:
                 rows = slice(piece.rows.start - base, piece.rows.stop - base)
                 self._host_values[piece.name][rows] = np.ascontiguousarray(raw).view(np.float32)
 
-    def run(
-        self, step: Step, x: Floats, exchange: Exchange | None = None
-    ) -> Floats | Candidates | None:
+    def run(self, step: Step, x: Floats, peers: Peers | None = None) -> Floats | Candidates | None:
         """Returns the residual or, from the last layer's holders, candidates. May overwrite x."""
         started = time.perf_counter()
-        for part in self._parts:
-            _on(part.program, part.program.begin, step)
         try:
-            for phase in self._phases:
-                router = phase.meeting and phase.meeting.routing
-                routing = self._route(router, x) if router and phase.segments else None
-                for part, segment in phase.segments:
-                    _on(part.program, part.program.submit, segment, x, routing)
-                if phase.ends_in_head:
-                    return self._candidates()
-                outputs = [_on(p.program, p.program.collect) for p, _ in phase.segments]
-                if phase.meeting:
-                    partial = sum(outputs[1:], outputs[0]) if outputs else np.zeros_like(x)
-                    total = exchange(partial) if exchange else partial
-                    x += addend(phase.meeting.add, total, self._host_values)
+            if len(x) == 1:
+                x = self._run_whole(self._phases, step, x, peers)
+            else:
+                if peers and len(lanes := lane_rows(len(x))) > 1:
+                    self._run_lanes(self._body, step, x, peers, lanes)
                 else:
-                    x = outputs[0]
-            return x
+                    x = self._run_whole(self._body, step, x, peers)
+                if self._tail and not len(step.wanted):
+                    return None
+                if self._tail:
+                    rows = slice(int(step.wanted[0]), int(step.wanted[-1]) + 1)
+                    self._run_whole(self._tail, part_of(step, rows), x[rows], peers)
+            return self._candidates() if self._heads else x
         finally:
             self.busy_seconds += time.perf_counter() - started
 
@@ -146,16 +158,78 @@ class Node:
             yield from ((part.program, weight) for weight in part.work.graph.weights.values())
         yield from ((None, weight) for weight in self._host_weights.values())
 
-    def _group_phases(self) -> list[_Phase]:
+    def _begin(self, step: Step) -> None:
+        for part in self._parts:
+            _on(part.program, part.program.begin, step)
+
+    def _run_whole(
+        self, phases: list[_Phase], step: Step, x: Floats, peers: Peers | None
+    ) -> Floats:
+        self._begin(step)
+        for phase in phases:
+            output = self._compute(phase, x)
+            if not phase.meeting:
+                x = output
+            elif phase.after_sum:
+                total = np.zeros_like(x) if peers else output
+                if peers:
+                    peers.add(output, total)
+                x += addend(phase.after_sum, total, self._host_values)
+            elif peers:
+                peers.add(output, x)
+            else:
+                x += output
+        return x
+
+    def _run_lanes(
+        self, phases: list[_Phase], step: Step, x: Floats, peers: Peers, lanes: list[slice]
+    ) -> None:
+        """The lanes take turns in order, so each finds the keys and values of those before it."""
+        steps = [part_of(step, rows) for rows in lanes]
+        sums = np.empty_like(x) if any(phase.after_sum for phase in phases) else x
+        owed: Add | None = None
+        for phase in phases:
+            for rows, lane in zip(lanes, steps, strict=True):
+                peers.finish(but=len(lanes) - 1)
+                if owed:
+                    x[rows] += addend(owed, sums[rows], self._host_values)
+                if phase.after_sum:
+                    sums[rows] = 0
+                self._begin(lane)
+                peers.start(self._compute(phase, x[rows]), (sums if phase.after_sum else x)[rows])
+            owed = phase.after_sum
+        peers.finish(but=0)
+        if owed:
+            x += addend(owed, sums, self._host_values)
+
+    def _compute(self, phase: _Phase, x: Floats) -> Floats:
+        """The sum of the devices' outputs. A head is only started, and leaves x as it is."""
+        router = phase.meeting and phase.meeting.routing
+        routing = self._route(router, x) if router and phase.segments else None
+        total: Floats | None = None
+        try:  # not `_on`: this runs twice a layer, on caches that the weights have just swept
+            for program, segment in phase.segments:
+                program.submit(segment, x, routing)
+            if phase.ends_in_head:
+                return x
+            for program, _ in phase.segments:
+                total = program.collect() if total is None else total + program.collect()
+        except DllamaError as error:
+            raise DllamaError(f"{program.device}: {error}") from None
+        return np.zeros_like(x) if total is None else total
+
+    def _group_phases(self) -> dict[int, _Phase]:
         phases: dict[int, _Phase] = {}
         for part in self._parts:
             for sublayer, meeting in part.work.meetings.items():
-                phases.setdefault(sublayer, _Phase()).meeting = meeting
+                phase = phases.setdefault(sublayer, _Phase())
+                phase.meeting = meeting
+                phase.after_sum = meeting.add if meeting.add.bias or meeting.add.norm else None
             for index, sublayer in enumerate(part.work.sublayers):
                 phase = phases.setdefault(sublayer, _Phase())
-                phase.segments.append((part, index))
+                phase.segments.append((part.program, index))
                 phase.ends_in_head = part.work.graph.segments[index].output is None
-        return [phases[sublayer] for sublayer in sorted(phases)]
+        return dict(sorted(phases.items()))
 
     def _route(self, routing: HostRouter, x: Floats) -> Routing:
         norm, router, values = routing.norm, routing.router, self._host_values

@@ -1,0 +1,71 @@
+"""Long steps, whose lanes overlap their meetings, compute what one node does."""
+
+import numpy as np
+import pytest
+from clusters import CPU_ONLY, SMALL, engine_on
+from engines import random_prompt, request_for, run_together
+from graphs import worst_row_error
+from msgspec.structs import replace
+from variants_vulkan import assert_nothing_invalid, require_vulkan
+from workers import running_workers
+
+from dllama.formats.synthetic import random_checkpoint
+from dllama.node.node import Node
+
+WIDE = replace(SMALL, dim=512, layers=2)  # enough for three nodes to scatter a lane
+CONFIGS = {
+    "plain": WIDE,
+    "work after the sum": replace(WIDE, out_bias=True, post_norms=True),
+    "window": replace(WIDE, window=64, windowed_layers=(0,)),
+    "experts": replace(WIDE, experts=4, active_experts=2),
+}
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with running_workers(2, *CPU_ONLY, "--cache-size", 0) as started:
+        yield [worker.address for worker in started]
+
+
+def outcome(addresses, config, **flags):
+    """Steps of two, three and four lanes; with sequences that end inside a lane, too."""
+    with engine_on(addresses, random_checkpoint("wide", config, "f32"), **flags) as engine:
+        logits = np.vstack(list(engine.score(random_prompt(270), first=200)))
+        prompts = [random_prompt(length, seed=length) for length in (40, 300, 570)]
+        requests = [request_for(engine, prompt, 3, temperature=1.0) for prompt in prompts]
+        return logits, run_together(engine, requests)
+
+
+def assert_same(addresses, config, **flags):
+    (expected, replies), found = outcome([], config), outcome(addresses, config, **flags)
+    assert worst_row_error(found[0], expected) < 1e-4
+    assert found[1] == replies
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_lanes_change_nothing(workers, name, count):
+    assert_same(workers[:count], CONFIGS[name])
+
+
+@pytest.mark.slow
+def test_lanes_on_a_node_with_a_gpu(workers):
+    require_vulkan()
+    model = random_checkpoint("short", replace(SMALL, layers=2), "f32")
+
+    def logits(addresses, **flags):
+        with engine_on(addresses, model, **flags) as engine:
+            return np.vstack(list(engine.score(random_prompt(257), first=254)))
+
+    assert worst_row_error(logits(workers[:1], accelerator="1/8"), logits([])) < 1e-4
+    assert_nothing_invalid()
+
+
+def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, monkeypatch):
+    rows, compute = [], Node._compute
+    monkeypatch.setattr(
+        Node, "_compute", lambda n, p, x: (rows.append(len(x)), compute(n, p, x))[1]
+    )
+    with engine_on(workers, random_checkpoint("wide", WIDE, "f32")) as engine:
+        run_together(engine, [request_for(engine, random_prompt(520), 1)])
+    assert rows == [128] * 4 * 3 + [8] * 3 + [1] * 2
