@@ -6,21 +6,26 @@ and `,10ms`. Linux only; `,1gbit` needs root and tc.
 
 import argparse
 import itertools
-import os
+import math
 import re
+import signal
 import statistics
-import tempfile
+import sys
+import time
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.cluster_rig import Network, Rig, Timing, Workload, ordered_cores
+from benchmarks.cluster_cores import ordered_cores
+from benchmarks.cluster_rig import Dllama, LlamaCpp, Network, Rig, RigFailed, Workload
 from benchmarks.hosts import NoNamespaces
 from benchmarks.models import model_file
 from benchmarks.programs import print_header, print_row
 from dllama.formats.synthetic import SHAPES
 
 PEER, THREADS = "llama.cpp", "threads"
+_STARTED = time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -40,49 +45,67 @@ def parse_case(text: str) -> Setup:
         rivals = 2  # where threads cannot be divided, two busy loops take two thirds of each core
     elif match[3]:
         threads[-1] //= 3
-    if sum(threads) > len(ordered_cores()):
+    if sum(threads) > sum(map(len, ordered_cores())):
         raise argparse.ArgumentTypeError(f"{text} needs {sum(threads)} cores")
     network = Network(1000 * int(match[4] or 0), int(match[5] or 0))
     return Setup(tuple(threads), network, rivals)
 
 
-def comparisons(cases: list[Setup], ways: list[str]) -> dict[Setup, Setup]:
-    """The table's rows, each with the lone node that it is compared with, which comes before it."""
-    rows: dict[Setup, Setup] = {}
-    for case, way in itertools.product(cases, ways):
-        alone = Setup(case.threads[:1], Network(), way=PEER if way == PEER else "auto")
+class Row:
+    """A setup that is timed in turns with one node, so that a noisy machine slows both alike."""
+
+    def __init__(self, case: Setup, way: str) -> None:
+        lone = Setup(case.threads[:1], Network(), way=PEER if way == PEER else "auto")
         own = Setup((sum(case.threads),), Network()) if way == THREADS else replace(case, way=way)
-        rows |= {alone: alone, own: alone}
-    return rows
+        self.setup, self.lone, self.plan = own, lone, ""
+        self._pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def measure(self, work: Workload, peer: Path, rounds: int, deadline: float) -> None:
+        with ExitStack() as stack:
+            _, one = _start(stack, self.lone, work, peer)
+            if self.setup.way == "auto":
+                _ = one.plan  # its loading must not disturb the probes
+            rig, own = _start(stack, self.setup, work, peer)
+            self.plan, _ = own.plan, one.plan
+            took = dict.fromkeys(work.tokens, 0.0)
+            for _, (phase, tokens) in itertools.product(range(rounds), work.tokens.items()):
+                if (started := time.monotonic()) + took[phase] > deadline:
+                    continue
+                tps = own.time(phase, tokens)
+                with rig.rivals_paused():
+                    alone = one.time(phase, tokens)
+                self._pairs[phase].append((tps, alone))
+                took[phase] = time.monotonic() - started
+                _note(f"{phase}: {tps:.2f} / {alone:.2f} = {tps / alone:.2f} {own.note}")
+
+    def cells(self) -> list[str]:
+        setup, way = self.setup, self.setup.way
+        cells = ["+".join(map(str, setup.threads)) + ", busy worker" * bool(setup.rivals)]
+        if len(setup.threads) == 1:
+            cells += ["", "one node"]
+        else:
+            plan = f"{PEER} RPC" if way == PEER else "auto: " * (way == "auto") + self.plan
+            cells += [str(setup.network), plan]
+        for pairs in (self._pairs["prefill"], self._pairs["decode"]):
+            if pairs:
+                tps, alone = map(statistics.median, zip(*pairs, strict=True))
+                ratio = statistics.median(own / one for own, one in pairs)
+            cells += [f"{tps:.1f} / {alone:.1f}", f"{ratio:.2f}"] if pairs else ["", ""]
+        return cells
 
 
-def measure(setup: Setup, work: Workload, peer: Path) -> Timing:
-    split, _, shares = setup.way.partition(":")
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        Rig(setup.threads, setup.network, setup.rivals) as rig,
-    ):
-        os.environ["DLLAMA_CACHE"] = cache  # no plan is remembered from another run
-        if setup.way == PEER:
-            return rig.time_llama_cpp(work, peer)
-        return rig.time_dllama(work, ["--split", split, *(["--shares", shares] if shares else [])])
-
-
-def describe(setup: Setup, timings: list[Timing]) -> tuple[str, str, str]:
-    nodes = "+".join(map(str, setup.threads)) + ", busy worker" * bool(setup.rivals)
-    if len(setup.threads) == 1:
-        return nodes, "", PEER if setup.way == PEER else "dllama"
+def _start(
+    stack: ExitStack, setup: Setup, work: Workload, peer: Path
+) -> tuple[Rig, Dllama | LlamaCpp]:
+    rig = stack.enter_context(Rig(setup.threads, setup.network, setup.rivals))
     if setup.way == PEER:
-        return nodes, str(setup.network), f"{PEER} RPC"
-    plans = "; ".join(dict.fromkeys(timing.plan for timing in timings))
-    return nodes, str(setup.network), f"auto: {plans}" if setup.way == "auto" else plans
+        return rig, rig.start_llama_cpp(work, peer)
+    split, _, shares = setup.way.partition(":")
+    return rig, rig.start_dllama(work, ["--split", split, *["--shares", shares] * bool(shares)])
 
 
-def medians(timings: list[Timing]) -> list[float]:
-    return [
-        statistics.median(t.prefill for t in timings),
-        statistics.median(t.decode for t in timings),
-    ]
+def _note(line: str) -> None:
+    print(f"{time.monotonic() - _STARTED:5.1f} s  {line}", file=sys.stderr, flush=True)
 
 
 def main() -> None:
@@ -98,30 +121,35 @@ def main() -> None:
         help=f"also tensor:3,1 for shares, {PEER}, and {THREADS} for one node on all those cores",
     )
     add("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-bench and ggml-rpc-server")
-    add("-p", "--prefill", type=int, default=256)
+    add("-p", "--prefill", type=int, default=384)
     add("-n", "--decode", type=int, default=16)
-    add("-r", "--repeats", type=int, default=1)
-    add("--rounds", type=int, default=1, help="turns for each row, to even out a noisy machine")
+    add("-r", "--rounds", type=int, default=3, help="turns for each row; the median counts")
+    add("--seconds", type=int, help="end within this time, with the rounds that fit")
     args = parser.parse_args()
     model = args.model if args.model in SHAPES else model_file(args.model, args.folder)
     if PEER in args.ways and not (args.llama_cpp and isinstance(model, Path)):
         parser.error(f"{PEER} needs --llama-cpp, and a file as --model")
 
-    work = Workload(model, args.prefill, args.decode, args.repeats)
-    rows = comparisons(args.cases, args.ways)
-    timings: dict[Setup, list[Timing]] = defaultdict(list)
-    print_header(
-        "Threads", "Link", "Engine or split", "Prefill", "× one node", "Decode", "× one node"
-    )
-    for turn, setup in itertools.product(range(args.rounds, 0, -1), rows):
+    deadline = _STARTED + (args.seconds or math.inf)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    if args.seconds:
+        signal.alarm(max(int(deadline - time.monotonic()), 1))
+    _note("CPUs with a core each: {}; sharing those cores: {}".format(*ordered_cores()))
+    phases = {"decode": args.decode, "prefill": args.prefill}
+    work = Workload(model, {phase: tokens for phase, tokens in phases.items() if tokens})
+    print_header("Threads", "Link", "Split", "Prefill / one node", "×", "Decode / one node", "×")
+    failed = False
+    for row in itertools.starmap(Row, itertools.product(args.cases, args.ways)):
         try:
-            timings[setup].append(measure(setup, work, args.llama_cpp))
-        except NoNamespaces as error:
-            parser.exit(1, f"{setup.network} needs root and tc: {error}\n")
-        if turn == 1:
-            pairs = zip(medians(timings[setup]), medians(timings[rows[setup]]), strict=True)
-            cells = [cell for own, one in pairs for cell in (f"{own:.1f}", f"{own / one:.2f}")]
-            print_row(*describe(setup, timings[setup]), *cells)
+            row.measure(work, args.llama_cpp, args.rounds, deadline)
+        except (RigFailed, NoNamespaces, OSError) as error:
+            _note(f"this row failed: {error}")
+            failed = True
+        except KeyboardInterrupt:
+            break
+        finally:
+            print_row(*row.cells())
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

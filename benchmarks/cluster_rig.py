@@ -2,16 +2,20 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from benchmarks.cluster_cores import ordered_cores
 from benchmarks.hosts import private_hosts
 from benchmarks.programs import DLLAMA, output
 from benchmarks.relay import Relay
@@ -33,26 +37,11 @@ class Network:
 @dataclass(frozen=True)
 class Workload:
     model: Path | str  # a file, or a shape
-    prefill: int
-    decode: int
-    repeats: int
+    tokens: dict[str, int]  # by phase
 
 
-class Timing(NamedTuple):
-    prefill: float
-    decode: float
-    plan: str = ""
-
-
-def ordered_cores() -> list[int]:
-    """Those that this process may use, with the second threads of a core last."""
-
-    def place(core: int) -> tuple[bool, int]:
-        siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
-        first = siblings.read_text().replace("-", ",").split(",")[0] if siblings.exists() else core
-        return int(first) != core, core
-
-    return sorted(os.sched_getaffinity(0), key=place)
+class RigFailed(Exception):
+    """A node did not start, or ended."""
 
 
 class Rig(ExitStack):
@@ -60,66 +49,130 @@ class Rig(ExitStack):
 
     def __init__(self, threads: Sequence[int], network: Network, rivals: int = 0) -> None:
         super().__init__()
-        self._threads, self._network, self._rivals = threads, network, rivals
+        self._threads, self._network, self._rival_count = threads, network, rivals
+        self._rivals: list[subprocess.Popen[str]] = []
 
     def __enter__(self) -> "Rig":
         count, mbit = len(self._threads), self._network.mbit
+        # No plan is remembered from another run, and the user's cached weights are left alone.
+        self._cache = self.enter_context(tempfile.TemporaryDirectory())
         hosts = self.enter_context(private_hosts(count, mbit)) if mbit else []
         self._ips = [host.ip for host in hosts] or ["127.0.0.1"] * count
-        cores = iter(ordered_cores())
+        own, shared = ordered_cores()
+        # A lone node loads beside a cluster, whose root is the busiest node then.
+        cores = iter([*(own if count > 1 else reversed(own)), *shared])
         self._prefixes = [
             ["taskset", "--cpu-list", ",".join(str(next(cores)) for _ in range(threads))]
             + (hosts[node].prefix if hosts else [])
             for node, threads in enumerate(self._threads)
         ]
-        for _ in range(self._rivals * self._threads[-1]):
-            self._start(count - 1, sys.executable, "-c", "while True: pass")
+        for _ in range(self._rival_count * self._threads[-1]):
+            self._rivals.append(self._start(count - 1, sys.executable, "-c", "while True: pass"))
         return self
 
-    def time_dllama(self, work: Workload, flags: Sequence[str]) -> Timing:
+    @contextmanager
+    def rivals_paused(self) -> Iterator[None]:
+        for rival in self._rivals:
+            rival.send_signal(signal.SIGSTOP)
+        yield
+        for rival in self._rivals:
+            rival.send_signal(signal.SIGCONT)
+
+    def start_dllama(self, work: Workload, flags: Sequence[str]) -> "Dllama":
         worker = [*DLLAMA, "worker", "--port", 0, "--insecure", "--cache-size", 0]
         servers = [
             self._start(node, *worker, "--host", self._ips[node], *self._devices(node))
             for node in range(1, len(self._threads))
         ]
         addresses = [self._address(node, server) for node, server in enumerate(servers, 1)]
-        done = output(
-            *(*self._prefixes[0], *DLLAMA, "bench", "--json", *self._devices(0), *flags),
+        root = self._start(
+            *(0, sys.executable, "-m", "benchmarks.cluster_root", *self._devices(0), *flags),
             *("--model" if isinstance(work.model, Path) else "--shape", work.model),
-            *("-p", work.prefill, "-n", work.decode, "-r", work.repeats),
+            *("--max-seq-len", max(work.tokens.values()) + 64),
             *(["--workers", *addresses] if addresses else []),
+            talks=True,
         )
-        result = json.loads(done.stdout)
-        return Timing(result["prefill_tps"], result["decode_tps"], _plan(result["shards"]))
+        return Dllama(root)
 
-    def time_llama_cpp(self, work: Workload, folder: Path) -> Timing:
+    def start_llama_cpp(self, work: Workload, folder: Path) -> "LlamaCpp":
         """In a cluster every node runs an RPC server; the root's is reached without the network."""
         nodes, addresses = len(self._threads), []
         for node in range(nodes if nodes > 1 else 0):
             flags = "-t", self._threads[node], "-H", self._ips[node], "-p", _free_port()
             server = self._start(node, folder / "ggml-rpc-server", *flags)
             addresses.append(self._address(node, server))
-        done = output(
-            *(*self._prefixes[0], folder / "llama-bench", "-m", work.model, "-t", self._threads[0]),
-            *("-p", work.prefill, "-n", work.decode, "-r", work.repeats, "-o", "json"),
-            *(["--rpc", ",".join(addresses), "-ngl", 99] if addresses else []),
-        )
-        return Timing(*(test["avg_ts"] for test in json.loads(done.stdout)))
+        command = [*self._prefixes[0], folder / "llama-bench", "-m", work.model]
+        command += ["-t", self._threads[0], "-r", 1, "-o", "json", "--no-warmup"]
+        command += ["-p", work.tokens.get("prefill", 0), "-n", work.tokens.get("decode", 0)]
+        return LlamaCpp(command + (["--rpc", ",".join(addresses), "-ngl", 99] if addresses else []))
 
     def _devices(self, node: int) -> list[object]:
         return ["--nthreads", self._threads[node], "--accelerator", 0]
 
-    def _start(self, node: int, *command: object) -> subprocess.Popen[bytes]:
+    def _start(self, node: int, *command: object, talks: bool = False) -> subprocess.Popen[str]:
         words, nowhere = [*self._prefixes[node], *map(str, command)], subprocess.DEVNULL
-        process = self.enter_context(subprocess.Popen(words, stdout=nowhere, stderr=nowhere))
+        process = subprocess.Popen(
+            words,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if talks else nowhere,
+            stderr=None if talks else nowhere,
+            text=True,
+            env=os.environ | {"DLLAMA_CACHE": self._cache},
+        )
+        self.enter_context(process)
         self.callback(process.kill)
         return process
 
-    def _address(self, node: int, server: subprocess.Popen[bytes]) -> str:
+    def _address(self, node: int, server: subprocess.Popen[str]) -> str:
         port = _listening_port(server)
         if node and self._network.delay_ms:
             return self.enter_context(Relay(port, self._network.delay_ms / 1000)).address
         return f"{self._ips[node]}:{port}"
+
+
+class Dllama:
+    """A root that is loading or loaded."""
+
+    def __init__(self, root: subprocess.Popen[str]) -> None:
+        self._root = root
+        self.note = ""
+
+    @cached_property
+    def plan(self) -> str:
+        """Waits until it is loaded."""
+        return _plan(self._answer())
+
+    def time(self, phase: str, tokens: int) -> float:
+        assert self.plan
+        print(phase, tokens, file=self._root.stdin, flush=True)
+        timing = self._answer()
+        self.note = "computing " + " ".join(f"{share:.0%}" for share in timing["computing"])
+        return float(timing["tps"])
+
+    def _answer(self) -> Any:
+        assert self._root.stdout
+        if not (line := self._root.stdout.readline()):
+            raise RigFailed(f"the root ended with status {self._root.wait()}")
+        return json.loads(line)
+
+
+class LlamaCpp:
+    """One run of llama-bench loads the model, and times every phase."""
+
+    plan = note = ""
+
+    def __init__(self, command: Sequence[object]) -> None:
+        self._command = command
+        self._unread: dict[str, float] = {}
+
+    def time(self, phase: str, tokens: int) -> float:
+        if phase not in self._unread:
+            try:
+                tests = json.loads(output(*self._command).stdout)
+            except SystemExit as error:
+                raise RigFailed(str(error)) from None
+            self._unread = {"prefill" if t["n_prompt"] else "decode": t["avg_ts"] for t in tests}
+        return self._unread.pop(phase)
 
 
 def _free_port() -> int:
@@ -127,7 +180,7 @@ def _free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def _listening_port(server: subprocess.Popen[bytes]) -> int:
+def _listening_port(server: subprocess.Popen[str]) -> int:
     """From the kernel's table of that process's namespace: not every server prints its port."""
     folder, deadline = Path(f"/proc/{server.pid}"), time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline and server.poll() is None:
@@ -137,7 +190,7 @@ def _listening_port(server: subprocess.Popen[bytes]) -> int:
             for row in map(str.split, (folder / "net/tcp").read_text().splitlines()[1:]):
                 if row[3] == "0A" and f"socket:[{row[9]}]" in own:
                     return int(row[1].partition(":")[2], 16)
-    sys.exit(f"{server.args!r} did not start")
+    raise RigFailed(f"{server.args!r} did not start")
 
 
 def _plan(shards: list[dict[str, Any]]) -> str:

@@ -1,0 +1,61 @@
+"""Orders this process's CPUs so that the first ones each have a physical core to themselves."""
+
+import multiprocessing
+import os
+import time
+from functools import cache
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+_WINDOW_SECONDS, _WINDOWS = 0.005, 5
+_SLOWED = 0.8  # a busy sibling thread leaves about 0.6 of the speed
+
+
+@cache
+def ordered_cores() -> tuple[list[int], list[int]]:
+    """One CPU of each core, and the CPUs that share a core with those."""
+    cpus = sorted(os.sched_getaffinity(0))
+    firsts = list({_core(cpu): cpu for cpu in reversed(cpus)}.values())[::-1]
+    if len(firsts) == len(cpus) > 2:  # a virtual machine may not tell
+        firsts = _independent(cpus)
+    return sorted(firsts), [cpu for cpu in cpus if cpu not in firsts]
+
+
+def _core(cpu: int) -> str:
+    siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings.read_text() if siblings.exists() else str(cpu)
+
+
+def _independent(cpus: list[int]) -> list[int]:
+    """Keeps each CPU that is not slowed while those kept before it are busy."""
+    spinners: dict[int, BaseProcess] = {}
+    try:
+        alone = {cpu: _speed(cpu) for cpu in cpus}
+        for cpu in cpus:
+            if not spinners or _speed(cpu) > _SLOWED * alone[cpu]:
+                os.sched_setaffinity(0, {cpu})
+                spinners[cpu] = multiprocessing.get_context("fork").Process(target=_spin)
+                spinners[cpu].start()
+    finally:
+        os.sched_setaffinity(0, cpus)
+        for spinner in spinners.values():
+            spinner.kill()
+            spinner.join()
+    return list(spinners)
+
+
+def _turns(seconds: float) -> int:
+    turns, deadline = 0, time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        for _ in range(1000):
+            turns += 1
+    return turns
+
+
+def _speed(cpu: int) -> int:
+    os.sched_setaffinity(0, {cpu})
+    return max(_turns(_WINDOW_SECONDS) for _ in range(_WINDOWS))
+
+
+def _spin() -> None:
+    _turns(60)

@@ -1,0 +1,38 @@
+"""A root for `benchmarks.cluster`: takes the flags of `dllama bench`, and then stays loaded.
+
+It prints its shards, and answers each line such as `decode 16` with a timing, both as JSON.
+"""
+
+import argparse
+import json
+import sys
+import time
+from contextlib import closing
+
+from dllama.cli import bench, flags, report
+from dllama.engine.engine import Engine
+from dllama.engine.measure import SpeedTest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    bench.add_arguments(parser)
+    args = parser.parse_args()
+    options = flags.run_options(args)
+    with closing(Engine(bench.open_subject(args, options), options)) as engine:
+        test, usage = SpeedTest(engine), engine.runner.usage
+        test.decode_tps(2)
+        print(json.dumps(report.shards(engine.runner)), flush=True)
+        for phase, tokens in map(str.split, sys.stdin):
+            before, started = usage(), time.perf_counter()
+            tps = (test.prefill_tps if phase == "prefill" else test.decode_tps)(int(tokens))
+            seconds = time.perf_counter() - started
+            computing = [
+                (used.compute_seconds - before[node].compute_seconds) / seconds
+                for node, used in usage().items()
+            ]
+            print(json.dumps({"tps": tps, "computing": computing}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
