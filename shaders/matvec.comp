@@ -1,6 +1,6 @@
 #version 450
-// Weights times a few rows. An invocation owns one weight row and one slice of its columns, so
-// neighbours read neighbouring weights and the same activations, whatever the subgroup size.
+// Weights times a few rows. A workgroup takes a tile, and each team of 32 invocations a slice of its
+// columns. Neighbours read neighbouring weights and the same activations, whatever the subgroup size.
 #extension GL_GOOGLE_include_directive : require
 #ifdef INT8_OPERAND
 #extension GL_EXT_integer_dot_product : require
@@ -12,16 +12,23 @@ layout(local_size_x_id = 0) in;
 #include "product.glsl"
 
 layout(constant_id = 8) const uint RUN = 1;  // adjacent units in flight; divides the row's units
+// The weight rows of a tile that share one invocation's read of the activations. A team then cuts
+// its slice into as many parts.
+layout(constant_id = 9) const uint ROWS = 1;
+layout(constant_id = 10) const bool AHEAD = false;  // fetches a run while it multiplies the last
 
-const uint SLICES = gl_WorkGroupSize.x / TILE_ROWS;
-const uint TILES = GATED ? 2 : 1;
+const uint SLICES = gl_WorkGroupSize.x / TILE_ROWS, LANES = TILE_ROWS / ROWS;
+const uint TILES = GATED ? 2 : 1, OWN = TILES * ROWS;
 
 shared float slice_sums[SLICES * BATCH * TILES * TILE_ROWS];
 shared float slice_squares[SLICES * BATCH];
 
+Fetched arriving[RUN * OWN];
 uint inputs[BATCH];
-float sums[BATCH * TILES];
+float sums[BATCH * OWN];  // [step row][tile][weight row]
 float squares[BATCH];
+
+uint own_row(uint own) { return own % ROWS * LANES + gl_LocalInvocationIndex % LANES; }
 
 #ifdef INT8_OPERAND
 const uint UNIT_SIZE = INT8_UNIT_SIZE;
@@ -31,36 +38,40 @@ int dot_bytes(uvec4 a, uvec4 b, int total) {
     return total;
 }
 
-void multiply(Fetched fetched[TILES], Unit decoded[TILES], uint unit) {
+float add_unit(float total, Unit u, uvec4 early, uvec4 late, vec4 summary) {
+    const int first = dot_bytes(u.codes[0], early, 0);
+    const int second = dot_bytes(u.codes[1], late, SCALE_PER_HALF ? 0 : first);
+    const vec2 dots = vec2(first, second);
+    const vec2 operand_sums = SCALE_PER_HALF ? summary.yw : vec2(summary.y + summary.w);
+    [[unroll]] for (uint h = SCALE_PER_HALF ? 0 : 1; h < 2; h++) {
+        const float scaled = summary.x * dots[h];
+        total += u.scale[h] * (ZERO > 0 ? scaled - float(ZERO) * operand_sums[h] : scaled);
+        if (HAS_MINIMUM) total += u.minimum[h] * operand_sums[h];
+    }
+    return total;
+}
+
+void multiply(Fetched fetched[OWN], Unit decoded[OWN], uint unit) {
     [[unroll]] for (uint b = 0; b < BATCH; b++) {
         const uint at = inputs[b] + unit * UNIT_SIZE;
         const uvec4 early = operand[at], late = operand[at + 1];
         const vec4 summary = uintBitsToFloat(operand[at + 2]);
         squares[b] += summary.z;
-        [[unroll]] for (uint t = 0; t < TILES; t++) {
-            const Unit u = decoded[t];
-            const vec2 offset = HAS_MINIMUM ? u.minimum : -float(ZERO) * u.scale;
-            const int first = dot_bytes(u.codes[0], early, 0);
-            const int second = dot_bytes(u.codes[1], late, SCALE_PER_HALF ? 0 : first);
-            const float scaled =
-                SCALE_PER_HALF ? dot(u.scale, vec2(first, second)) : u.scale.x * float(second);
-            sums[b * TILES + t] += summary.x * scaled;
-            if (!SIGNED_CODES) sums[b * TILES + t] += dot(offset, summary.yw);
+        [[unroll]] for (uint i = 0; i < OWN; i++) {
+            sums[b * OWN + i] = add_unit(sums[b * OWN + i], decoded[i], early, late, summary);
         }
     }
 }
 #else
 const uint UNIT_SIZE = FLOAT_UNIT_SIZE;
 
-void multiply(Fetched fetched[TILES], Unit decoded[TILES], uint unit) {
+void multiply(Fetched fetched[OWN], Unit decoded[OWN], uint unit) {
     [[unroll]] for (uint quad = 0; quad < UNIT / 4; quad++) {
-        vec4 weights[TILES];
-        [[unroll]] for (uint t = 0; t < TILES; t++) {
-            weights[t] = weight_quad(fetched[t], decoded[t], quad);
-        }
+        vec4 weights[OWN];
+        [[unroll]] for (uint i = 0; i < OWN; i++) weights[i] = weight_quad(fetched[i], decoded[i], quad);
         [[unroll]] for (uint b = 0; b < BATCH; b++) {
             const vec4 x = uintBitsToFloat(operand[inputs[b] + unit * UNIT_SIZE + quad]);
-            [[unroll]] for (uint t = 0; t < TILES; t++) sums[b * TILES + t] += dot(weights[t], x);
+            [[unroll]] for (uint i = 0; i < OWN; i++) sums[b * OWN + i] += dot(weights[i], x);
         }
     }
     [[unroll]] for (uint b = 0; b < BATCH; b++) {
@@ -69,35 +80,53 @@ void multiply(Fetched fetched[TILES], Unit decoded[TILES], uint unit) {
 }
 #endif
 
-void sum_slice(Batch batch, uint lane, uint slice) {
+void fetch_run(Batch batch, uint run) {
+    [[unroll]] for (uint r = 0; r < RUN; r++) {
+        [[unroll]] for (uint i = 0; i < OWN; i++) {
+            const uint start = tile_start(batch, gl_WorkGroupID.y * TILES + i / ROWS);
+            arriving[r * OWN + i] = fetch(start, own_row(i), run * RUN + r);
+        }
+    }
+}
+
+void sum_part(Batch batch) {
     [[unroll]] for (uint b = 0; b < BATCH; b++) {
         inputs[b] = operand_row(batch, b) * units * UNIT_SIZE;
         squares[b] = 0.0;
     }
-    [[unroll]] for (uint i = 0; i < BATCH * TILES; i++) sums[i] = 0.0;
+    [[unroll]] for (uint i = 0; i < BATCH * OWN; i++) sums[i] = 0.0;
 
-    [[dont_unroll]] for (uint run = slice; run < units / RUN; run += SLICES) {
-        Fetched fetched[RUN][TILES];
+    const uint first_run = gl_LocalInvocationIndex / LANES, runs = units / RUN;
+    if (AHEAD) fetch_run(batch, min(first_run, runs - 1));
+    [[dont_unroll]] for (uint run = first_run; run < runs; run += SLICES * ROWS) {
+        if (!AHEAD) fetch_run(batch, run);
+        Fetched fetched[RUN][OWN];
+        [[unroll]] for (uint i = 0; i < RUN * OWN; i++) fetched[i / OWN][i % OWN] = arriving[i];
+        if (AHEAD && run + SLICES * ROWS < runs) fetch_run(batch, run + SLICES * ROWS);
         [[unroll]] for (uint r = 0; r < RUN; r++) {
-            [[unroll]] for (uint t = 0; t < TILES; t++) {
-                const uint start = tile_start(batch, gl_WorkGroupID.y * TILES + t);
-                fetched[r][t] = fetch(start, lane, run * RUN + r);
-            }
-        }
-        [[unroll]] for (uint r = 0; r < RUN; r++) {
-            Unit decoded[TILES];
-            [[unroll]] for (uint t = 0; t < TILES; t++) {
-                decoded[t] = decode(fetched[r][t], lane, run * RUN + r);
+            Unit decoded[OWN];
+            [[unroll]] for (uint i = 0; i < OWN; i++) {
+                decoded[i] = decode(fetched[r][i], own_row(i), run * RUN + r);
             }
             multiply(fetched[r], decoded, run * RUN + r);
         }
     }
+}
 
-    [[unroll]] for (uint i = 0; i < BATCH * TILES; i++) {
-        slice_sums[(slice * BATCH * TILES + i) * TILE_ROWS + lane] = sums[i];
-    }
-    if (lane == 0) {
-        [[unroll]] for (uint b = 0; b < BATCH; b++) slice_squares[slice * BATCH + b] = squares[b];
+// A team's parts take turns, since shared memory has no room for them all.
+void share_sums(uint lane, uint slice) {
+    [[unroll]] for (uint part = 0; part < ROWS; part++) {
+        if (part > 0) barrier();
+        if (lane / LANES != part) continue;
+        [[unroll]] for (uint i = 0; i < BATCH * OWN; i++) {
+            const uint at = (slice * BATCH * TILES + i / ROWS) * TILE_ROWS + own_row(i);
+            slice_sums[at] = part > 0 ? slice_sums[at] + sums[i] : sums[i];
+        }
+        if (lane % LANES > 0 || inverse_width == 0.0) continue;
+        [[unroll]] for (uint b = 0; b < BATCH; b++) {
+            const uint at = slice * BATCH + b;
+            slice_squares[at] = part > 0 ? slice_squares[at] + squares[b] : squares[b];
+        }
     }
 }
 
@@ -125,14 +154,19 @@ void main() {
     const uint column = first_column + min(channel, channels - 1);
     const float addend = vector_value(bias, column, 0.0);
     const float norm_weight = vector_value(next_norm, column, 1.0);
+    float previous = 0.0;
+    if (BATCH == 1 && slice == 0 && mode != STORE) {
+        previous = result[result_row(batch, 0) * result_width + column];
+    }
 
-    sum_slice(batch, lane, slice);
+    sum_part(batch);
+    share_sums(lane, slice);
 
     [[dont_unroll]] for (uint first_slot = 0; first_slot < BATCH; first_slot += SLICES) {
         const uint slot = first_slot + slice;
         const bool live = slot < batch.count, stores = live && channel < channels;
         const uint row = live ? result_row(batch, slot) : 0, at = row * result_width + column;
-        const float previous = stores && mode != STORE ? result[at] : 0.0;
+        if (BATCH > 1 && stores && mode != STORE) previous = result[at];
         barrier();
         float value = 0.0;
         if (stores) {

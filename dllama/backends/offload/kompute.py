@@ -157,6 +157,7 @@ class KomputeDriver:
                 "wide_pieces": layout.wide_pieces,
                 "narrow_pieces": layout.narrow_pieces,
                 "batch": batch,
+                "rows": 1,
                 "run": math.gcd(units, 2) if block.quantized and rows == 1 and not software else 1,
             }
             arguments = {

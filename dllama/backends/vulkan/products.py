@@ -153,9 +153,11 @@ def _choose_kernel(script: Script, product: Product) -> tuple[Kernel, int, int]:
         return kernel("matmul", threads, **constants), tile.batch, tile.height >> matrix.gated
     batch = choices.batch if choices else tuning.matvec_batch(script.rows)
     batches = choices.batches if choices else script.rows // batch
-    slices, run = tuning.matvec_shape(matrix, batch, batches * ceil_div(matrix.channels, TILE_ROWS))
+    groups = batches * ceil_div(matrix.channels, TILE_ROWS)
+    slices, run, own_rows, ahead = tuning.matvec_shape(matrix, batch, groups)
+    constants |= {"batch": batch, "run": run, "rows": own_rows, "ahead": ahead}
     shader = "matvec_int8" if product.operand.packing == Packing.INT8 else "matvec"
-    return kernel(shader, slices * TILE_ROWS, batch=batch, run=run, **constants), batch, TILE_ROWS
+    return kernel(shader, slices * TILE_ROWS, **constants), batch, TILE_ROWS
 
 
 def multiply(script: Script, product: Product) -> None:

@@ -31,6 +31,15 @@ def _even_share(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
+class MatvecShape(NamedTuple):
+    """The constants of matvec.comp."""
+
+    slices: int
+    run: int
+    rows: int
+    ahead: bool
+
+
 class MatmulTile(NamedTuple):
     """The constants of matmul.comp."""
 
@@ -118,19 +127,20 @@ class Tuning:
     def matvec_batch(self, rows: int) -> int:
         return min(self.row_bucket(rows), 4 if self.modest else 8)
 
-    def matvec_shape(self, matrix: Matrix, batch: int, groups: int) -> tuple[int, int]:
-        """(slices of a row, units in flight): enough loads under way to fill the memory bus."""
+    def matvec_shape(self, matrix: Matrix, batch: int, groups: int) -> MatvecShape:
+        """Keeps enough loads under way to fill the memory bus."""
         tiles, layout = 1 + matrix.gated, matrix.layout
-        unit_bytes = layout.block_bytes // layout.block_units
-        run = 1 if self.modest else power_below(144 // (unit_bytes * tiles * min(batch, 2)))
-        run = math.gcd(min(run, 4), matrix.units)
         room = (self.shared_bytes - 64) // (4 * batch * (tiles * TILE_ROWS + 1) + 8 * TILE_ROWS)
-        most = min(room, self.max_threads // TILE_ROWS // (1 if batch == 1 else 2))
+        most = min(room, self.max_threads // TILE_ROWS // (tiles if batch <= 2 else 2))
         if self.modest:
-            return min(most, 4), run
-        slices = min(most, max(4, power_below(self.cores * 48 // groups)))
-        runs = matrix.units // run
-        return ceil_div(runs, ceil_div(runs, slices)), run
+            return MatvecShape(min(most, 4), 1, 1, False)
+        # Two runs must fit the registers, and a unit of a K-quant brings its neighbour's bytes too.
+        light = layout.block_units == 1 and layout.wide_pieces <= 2
+        run = math.gcd(2 if light and batch * tiles * layout.wide_pieces <= 2 else 1, matrix.units)
+        rows = 1 if batch <= 2 or layout.wide_pieces == 8 else (4 if light else 2) // tiles
+        slices = min(most, max(8 // rows, power_below(self.cores * 32 // groups)))
+        turns = ceil_div(matrix.units // run, rows)
+        return MatvecShape(_even_share(turns, slices), run, rows, batch <= 2)
 
     def matmul_tile(self, matrix: Matrix, rows: int, batches: int | None = None) -> MatmulTile:
         """The largest tile that keeps most cores busy. With `batches`, one of exactly `rows`."""
@@ -188,7 +198,7 @@ class Tuning:
         if self.shared_bytes < 32 << 10:
             threads = min(threads, 128)
         teams = min(max(8, power_below(threads // octets)), 32)
-        keys = 2 if self.modest or queries > 4 else 4
+        keys = 2 if self.modest or queries > 1 else 4
         return AttentionTile(False, teams * octets, heads, queries, keys)
 
     def _matrix_attention(self, graph: Graph, op: Attend) -> AttentionTile | None:
