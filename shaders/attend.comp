@@ -34,7 +34,7 @@ uint held_head(uint index) {
 }
 
 void fetch(out Stored octets[TEAM_KEYS], uint side, uint first) {
-    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) octets[k] = read_seen(sheet, side, first + k, octet);
+    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) octets[k] = fetch_octet(sheet, side, first + k, octet);
 }
 
 // Many workgroups may need the row's own key and value, so they do not wait for the cache to get them.
@@ -68,9 +68,11 @@ void sum_scores(uint first, bool present) {
     }
 }
 
-void add_values() {
+void add_values(uint first, uint own_sheet) {
     Octet wide[TEAM_KEYS];
-    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) wide[k] = widened(values[k], octet);
+    [[unroll]] for (uint k = 0; k < TEAM_KEYS; k++) {
+        wide[k] = widened(if_seen(values[k], own_sheet, first + k), octet);
+    }
     [[unroll]] for (uint q = 0; q < QUERIES; q++) {
         const uint at = team * SCORES + q * TEAM_KEYS;
         float top = tops[q];
@@ -138,7 +140,8 @@ void main() {
     if (run.rows == 0) return;
     const uint stride = gl_NumWorkGroups.x * STRETCH, own = team * TEAM_KEYS;
     uint start = (first_key / STRETCH + gl_WorkGroupID.x) * STRETCH;
-    sheet = find_sheet(start + own);
+    sheet = sheet_of(fetch_page(start + own));
+    uint next_page = fetch_page(start + own + stride);
     fetch(keys, KEYS, start + own);
     fetch(values, VALUES, start + own);
 
@@ -150,16 +153,16 @@ void main() {
     }
 
     [[dont_unroll]] for (; start <= last_key; start += stride) {
-        const uint first = start + own, next_sheet = find_sheet(first + stride);
-        const bool present = sheet != NONE;
+        const uint first = start + own, own_sheet = sheet;
         if (STORES) store_own(first);
         share_products();
-        sheet = next_sheet;
+        sheet = sheet_of(next_page);
+        next_page = fetch_page(first + 2 * stride);
         fetch(keys, KEYS, first + stride);
         barrier();
-        sum_scores(first, present);
+        sum_scores(first, own_sheet != NONE);
         barrier();
-        add_values();
+        add_values(first, own_sheet);
         fetch(values, VALUES, first + stride);
     }
     join_teams();

@@ -20,16 +20,17 @@ const uint FADES_AT = STRETCH / 8;  // in a row of scores, past the weights that
 shared uvec4 factors[(QUERIES > 2 * STRETCH ? QUERIES : 2 * STRETCH) * PITCH];
 shared uvec4 scores[QUERIES * SCORE_PITCH];
 
-uint thread, query, share, sheet;
+uint thread, query, share, sheet, next_page;
 Stored keys[LOADS], values[LOADS];
 float top, total;
 
-void fetch(uint start) {
-    sheet = find_sheet(start);
+void fetch(uint start, uint stride) {
+    sheet = sheet_of(next_page);
+    next_page = fetch_page(start + stride);
     [[unroll]] for (uint i = 0; i < LOADS; i++) {
         const uint piece = min(i * THREADS + thread, STRETCH * OCTETS - 1);
-        keys[i] = read_seen(sheet, KEYS, start + piece / OCTETS, piece % OCTETS);
-        values[i] = read_seen(sheet, VALUES, start + piece / OCTETS, piece % OCTETS);
+        keys[i] = fetch_octet(sheet, KEYS, start + piece / OCTETS, piece % OCTETS);
+        values[i] = fetch_octet(sheet, VALUES, start + piece / OCTETS, piece % OCTETS);
     }
 }
 
@@ -37,12 +38,13 @@ uvec4 factor(Stored stored, uint octet) {
     return KV_TYPE == KV_F16 ? stored.first : as_halves(widened(stored, octet));
 }
 
-void share_factors() {
+void share_factors(uint start) {
     [[unroll]] for (uint i = 0; i < LOADS; i++) {
         const uint piece = i * THREADS + thread, octet = piece % OCTETS;
         if (piece >= STRETCH * OCTETS) continue;
         factors[piece / OCTETS * PITCH + octet] = factor(keys[i], octet);
-        factors[VALUES_AT + piece / OCTETS * PITCH + octet] = factor(values[i], octet);
+        const Stored value = if_seen(values[i], sheet, start + piece / OCTETS);
+        factors[VALUES_AT + piece / OCTETS * PITCH + octet] = factor(value, octet);
     }
 }
 
@@ -79,9 +81,12 @@ void main() {
     if (run.rows == 0) return;
     const uint stride = gl_NumWorkGroups.x * STRETCH, scores_at = gl_SubgroupID * M * SCORE_PITCH;
     uint start = (first_key / STRETCH + gl_WorkGroupID.x) * STRETCH;
-    fetch(start);
+    next_page = fetch_page(start);
+    fetch(start, stride);
 
-    for (uint i = thread; i < QUERIES * OCTETS; i += THREADS) {
+    [[unroll]] for (uint first = 0; first < QUERIES * OCTETS; first += THREADS) {
+        const uint i = first + thread;
+        if (QUERIES * OCTETS % THREADS > 0 && i >= QUERIES * OCTETS) continue;
         factors[i / OCTETS * PITCH + i % OCTETS] = as_halves(read_query(i / OCTETS, i % OCTETS));
     }
     barrier();
@@ -96,8 +101,8 @@ void main() {
     [[dont_unroll]] for (; start <= last_key; start += stride) {
         const bool present = sheet != NONE;
         barrier();
-        share_factors();
-        fetch(start + stride);
+        share_factors(start);
+        fetch(start + stride, stride);
         barrier();
         Right right;
         [[unroll]] for (uint n = 0; n < STRETCH / N; n++) {

@@ -9,7 +9,8 @@ layout(constant_id = 4) const uint QUERIES = 4;  // at least HEADS times a run's
 layout(constant_id = 5) const bool FINISHES = false;
 
 layout(binding = 4) readonly buffer Source { float source[]; };  // [row][q, k and v]
-layout(binding = 5) buffer Queries { vec4 queries[]; };  // [row][head], scaled for exp2
+layout(binding = 5) readonly buffer Queries { vec4 queries[]; };  // [row][head], scaled for exp2
+layout(binding = 5) writeonly buffer NewQueries { vec4 new_queries[]; };
 layout(binding = 6) writeonly buffer Result { float result[]; };
 layout(binding = 6) writeonly buffer ResultQuads { vec4 result_quads[]; };
 
@@ -80,9 +81,11 @@ uint query_index(uint query) {
     return exists ? (run.first_row + query / HEADS) * heads + query_head(query) : NONE;
 }
 
+// A query that does not exist borrows another's numbers.
 Octet read_query(uint query, uint octet) {
-    const uint index = query_index(query), at = 2 * (index * OCTETS + octet);
-    return index == NONE ? Octet(vec4(0.0), vec4(0.0)) : Octet(queries[at], queries[at + 1]);
+    const uint index = query_index(query);
+    const uint at = 2 * ((index == NONE ? run.first_row * heads : index) * OCTETS + octet);
+    return Octet(queries[at], queries[at + 1]);
 }
 
 bool sees(uint query, uint key) {
@@ -94,14 +97,23 @@ uint result_at(uint index) {
     return FINISHES ? index * DIM : (index * parts + first_part + gl_WorkGroupID.x) * (DIM + 4);
 }
 
-// NONE if the run sees nothing of the key's page, or if that lies in another chunk.
-uint find_sheet(uint key) {
-    if (key / PAGE < first_key / PAGE || key / PAGE > last_key / PAGE) return NONE;
-    const uint page = step_words[pages_at + run.table + key / PAGE] - first_page;
-    return page < page_count ? page * kv_heads + kv_head : NONE;
+// The page table's entry for a key, or for the nearest that the run sees.
+uint fetch_page(uint key) {
+    return step_words[pages_at + run.table + clamp(key, first_key, last_key) / PAGE];
 }
 
-// A slot that no row sees may hold anything, so it reads as zeros.
-Stored read_seen(uint sheet, uint side, uint key, uint octet) {
-    return read_octet(key < first_key || key > last_key ? NONE : sheet, side, key % PAGE, octet);
+// NONE if the page lies in another chunk.
+uint sheet_of(uint page) {
+    return page - first_page < page_count ? (page - first_page) * kv_heads + kv_head : NONE;
+}
+
+// Always loads something, since a compiler waits for each conditional load in turn.
+Stored fetch_octet(uint sheet, uint side, uint key, uint octet) {
+    return read_octet(sheet == NONE ? 0 : sheet, side, clamp(key, first_key, last_key) % PAGE, octet);
+}
+
+// What was fetched in place of a key that no row sees may be anything, so it becomes zeros.
+Stored if_seen(Stored stored, uint sheet, uint key) {
+    const uint mask = sheet != NONE && key >= first_key && key <= last_key ? NONE : 0;
+    return Stored(stored.first & mask, stored.second & mask);
 }

@@ -9,9 +9,13 @@ layout(constant_id = 2) const uint OCTETS = 16;  // of a head, padded with zeros
 const uint PAGE = 64, KEYS = 0, VALUES = 1, DIM = 8 * OCTETS;
 const uint SHEET = PAGE * OCTETS + (KV_TYPE == KV_INT8 ? (OCTETS + 7) / 8 * PAGE / 2 : 0);
 
-layout(binding = 2) buffer Cache { uvec4 cache_pieces[]; };
-layout(binding = 2) buffer CacheCodes { uvec2 cache_codes[]; };
-layout(binding = 2) buffer CacheScales { uint cache_scales[]; };
+// No dispatch uses what it writes itself, and loads from a read-only view overlap far better.
+layout(binding = 2) readonly buffer Cache { uvec4 cache_pieces[]; };
+layout(binding = 2) readonly buffer CacheCodes { uvec2 cache_codes[]; };
+layout(binding = 2) readonly buffer CacheScales { uint cache_scales[]; };
+layout(binding = 2) writeonly buffer NewPieces { uvec4 new_pieces[]; };
+layout(binding = 2) writeonly buffer NewCodes { uvec2 new_codes[]; };
+layout(binding = 2) writeonly buffer NewScales { uint new_scales[]; };
 
 // An octet as the cache holds it. Zeros stand for zeros in every type.
 struct Stored {
@@ -35,7 +39,6 @@ uint scales_at(uint sheet, uint side, uint slot, uint octet) {
 Stored read_octet(uint sheet, uint side, uint slot, uint octet) {
     Stored stored = Stored(uvec4(0), uvec4(0));
     const uint at = octet_at(sheet, side, slot, octet);
-    if (sheet == NONE) return stored;
     if (KV_TYPE == KV_F32) {
         stored = Stored(cache_pieces[2 * at], cache_pieces[2 * at + 1]);
     } else if (KV_TYPE == KV_F16) {
@@ -63,6 +66,6 @@ Stored narrowed(Octet values) {
 }
 
 void write_octet(uint at, Stored stored) {
-    cache_pieces[KV_TYPE == KV_F32 ? 2 * at : at] = stored.first;
-    if (KV_TYPE == KV_F32) cache_pieces[2 * at + 1] = stored.second;
+    new_pieces[KV_TYPE == KV_F32 ? 2 * at : at] = stored.first;
+    if (KV_TYPE == KV_F32) new_pieces[2 * at + 1] = stored.second;
 }

@@ -15,12 +15,14 @@ layout(constant_id = 10) const uint BATCH_PARTS = 2;
 layout(constant_id = 11) const uint HEIGHT_PARTS = 2;
 layout(constant_id = 12) const uint COLUMN_PARTS = 2;
 layout(constant_id = 13) const uint POOL_SIZE = 1;
+layout(constant_id = 14) const bool RAGGED = true;  // the last stride passes the end of a row
 
 const uint THREADS = gl_WorkGroupSize.x;
 const uint LINE = 4 * STRIDE;  // uvec4s of a row
 const uint PITCH = LINE + 1;  // padded against bank conflicts
 const uint WEIGHTS_AT = BATCH * PITCH;
-const uint WEIGHT_LOADS = HEIGHT * STRIDE / THREADS, OPERAND_LOADS = BATCH * LINE / THREADS;
+const uint WEIGHT_LOADS = HEIGHT * STRIDE / THREADS;
+const uint OPERAND_LOADS = (BATCH * LINE + THREADS - 1) / THREADS;
 const uint LEFTS = BATCH / BATCH_PARTS / M, RIGHTS = HEIGHT / HEIGHT_PARTS / N;
 const uint DEPTH = STRIDE * UNIT / COLUMN_PARTS / K;
 const uint SUM_PITCH = HEIGHT / 4 + 1;
@@ -32,6 +34,8 @@ uint weight_starts[WEIGHT_LOADS], operand_starts[OPERAND_LOADS];
 Fetched next_weights[WEIGHT_LOADS];
 uvec4 next_operand[OPERAND_LOADS];
 
+uint operand_slot(uint load) { return min((load * THREADS + thread) / LINE, BATCH - 1); }
+
 void find_rows(Batch batch) {
     const uint tiles = (channels + TILE_ROWS - 1) / TILE_ROWS * (GATED ? 2 : 1);
     [[unroll]] for (uint i = 0; i < WEIGHT_LOADS; i++) {
@@ -39,18 +43,19 @@ void find_rows(Batch batch) {
         weight_starts[i] = tile_start(batch, min(row / TILE_ROWS, tiles - 1));
     }
     [[unroll]] for (uint i = 0; i < OPERAND_LOADS; i++) {
-        operand_starts[i] = operand_row(batch, (i * THREADS + thread) / LINE) * units * 4;
+        operand_starts[i] = operand_row(batch, operand_slot(i)) * units * 4;
     }
 }
 
+// No load is conditional: a compiler would wait for each in turn.
 void fetch_factors(uint first_unit) {
     [[unroll]] for (uint i = 0; i < WEIGHT_LOADS; i++) {
         const uint unit = min(first_unit + (i * THREADS + thread) / HEIGHT, units - 1);
         next_weights[i] = fetch(weight_starts[i], thread % TILE_ROWS, unit);
     }
-    const uint piece = 4 * first_unit + thread % LINE;
+    const uint piece = min(4 * first_unit + thread % LINE, 4 * units - 1);
     [[unroll]] for (uint i = 0; i < OPERAND_LOADS; i++) {
-        next_operand[i] = piece < 4 * units ? operand[operand_starts[i] + piece] : uvec4(0);
+        next_operand[i] = operand[operand_starts[i] + piece];
     }
 }
 
@@ -72,8 +77,10 @@ uvec2 half_quad(Fetched f, Unit u, uint quad) {
 }
 
 void share_factors(uint first_unit) {
+    const bool exists = !RAGGED || 4 * first_unit + thread % LINE < 4 * units;
     [[unroll]] for (uint i = 0; i < OPERAND_LOADS; i++) {
-        pool[(i * THREADS + thread) / LINE * PITCH + thread % LINE] = next_operand[i];
+        if (BATCH * LINE % THREADS > 0 && i * THREADS + thread >= BATCH * LINE) continue;
+        pool[operand_slot(i) * PITCH + thread % LINE] = exists ? next_operand[i] : uvec4(0);
     }
     [[unroll]] for (uint i = 0; i < WEIGHT_LOADS; i++) {
         const uint row = (i * THREADS + thread) % HEIGHT, unit = (i * THREADS + thread) / HEIGHT;
@@ -110,14 +117,18 @@ void store_sums(Batch batch, uint left) {
         const uint slot = (line / M * LEFTS + left) * M + line % M;
         const uint input_row = operand_row(batch, slot), at = result_row(batch, slot) * result_width;
         scales[i] = uintBitsToFloat(operand[scales_at + input_row].x);
-        previous[i] = mode != STORE ? result[at + column] : 0.0;
-        places[i] = slot < batch.count ? at + column : NONE;
+        previous[i] = 0.0;
+        places[i] = at + column;
+    }
+    if (mode != STORE) {
+        [[unroll]] for (uint i = 0; i < count; i++) previous[i] = result[places[i]];
     }
     [[unroll]] for (uint i = 0; i < count; i++) {
         const uint line = (i * THREADS + thread) / width;
         float value = shared_sum(line, row) * scales[i] + addend;
         if (GATED) value = activate(value) * shared_sum(line, row + TILE_ROWS) * scales[i];
-        if (places[i] != NONE) result[places[i]] = combined(value, previous[i]);
+        if ((line / M * LEFTS + left) * M + line % M >= batch.count) continue;
+        result[places[i]] = combined(value, previous[i]);
     }
 }
 

@@ -24,15 +24,15 @@ void main() {
     read_run(row);
     if (run.rows == 0) return;
     kv_head = (head - heads) % kv_heads;
-    const uint sheet = find_sheet(last_key), side = (head - heads) / kv_heads, slot = last_key % PAGE;
+    const uint sheet = sheet_of(fetch_page(last_key)), side = (head - heads) / kv_heads, slot = last_key % PAGE;
     hold_heads(row);
     if (index >= HELD || head != held_head(index)) return;
 
     const Octet values = held_octet(index, octet);
     if (head < heads) {
         const uint at = 2 * ((row * heads + head) * OCTETS + octet);
-        queries[at] = values.first;
-        queries[at + 1] = values.second;
+        new_queries[at] = values.first;
+        new_queries[at + 1] = values.second;
     }
     if (head < heads || sheet == NONE) return;
 
@@ -42,11 +42,11 @@ void main() {
         return;
     }
     const float scale = block_scale(index, octet / 4);
-    cache_codes[at] = uvec2(
+    new_codes[at] = uvec2(
         pack_bytes(ivec4(roundEven(values.first / scale))),
         pack_bytes(ivec4(roundEven(values.second / scale))));
     if (octet % 8 == 0) {
         const vec2 both = vec2(scale, block_scale(index, octet / 4 + 1));
-        cache_scales[scales_at(sheet, side, slot, octet)] = packHalf2x16(both);
+        new_scales[scales_at(sheet, side, slot, octet)] = packHalf2x16(both);
     }
 }

@@ -10,6 +10,7 @@ from dllama.errors import DllamaError, UsageError
 
 PORTABLE, DOT, MATRIX = "portable", "dot", "matrix"
 MATRIX_EXTENSION = "VK_KHR_cooperative_matrix"
+ROBUSTNESS_EXTENSION = "VK_EXT_pipeline_robustness"
 VULKAN_1_1, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 1, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 _PORTABILITY = "VK_KHR_portability_enumeration"  # MoltenVK is listed only on request
 _KINDS: dict[int, Literal["discrete", "software"]] = {
@@ -106,6 +107,9 @@ class Adapter:
         }
         self.heap = max(local, key=lambda index: local[index])
         self.memory_bytes: int = local[self.heap]
+        self.can_skip_bounds_checks = ROBUSTNESS_EXTENSION in self.extensions and bool(
+            self._features("PipelineRobustnessFeaturesEXT").pipelineRobustness
+        )
         self.matrix_shape: MatrixShape | None = None
         self.tiers: tuple[str, ...] = (PORTABLE,)
         if self._general.apiVersion >= VULKAN_1_3 and self._has_fast_dot():

@@ -3,7 +3,14 @@
 import threading
 from functools import cache
 
-from dllama.backends.vulkan.adapter import DOT, MATRIX, MATRIX_EXTENSION, Adapter, find_adapter
+from dllama.backends.vulkan.adapter import (
+    DOT,
+    MATRIX,
+    MATRIX_EXTENSION,
+    ROBUSTNESS_EXTENSION,
+    Adapter,
+    find_adapter,
+)
 from dllama.backends.vulkan.api import Handle, create, ffi, lib, listed, vk
 from dllama.backends.vulkan.pipelines import Pipelines
 
@@ -36,13 +43,20 @@ class Device:
         )
         self.timestamp_bits: int = families[self.family].timestampValidBits
         extensions = list(adapter.extensions & {"VK_KHR_portability_subset"})
+        extensions += [MATRIX_EXTENSION] * (MATRIX in adapter.tiers)
+        features = _features(adapter)
+        if adapter.can_skip_bounds_checks:
+            extensions.append(ROBUSTNESS_EXTENSION)
+            features = vk.VkPhysicalDevicePipelineRobustnessFeaturesEXT(
+                pNext=features, pipelineRobustness=True
+            )
         queues = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])
         self.handle = create(
             "Device",
             adapter.handle,
-            pNext=_features(adapter),
+            pNext=features,
             pQueueCreateInfos=[queues],
-            ppEnabledExtensionNames=extensions + [MATRIX_EXTENSION] * (MATRIX in adapter.tiers),
+            ppEnabledExtensionNames=extensions,
         )
         queue = ffi.new("VkQueue*")
         lib.vkGetDeviceQueue(self.handle, self.family, 0, queue)

@@ -10,6 +10,7 @@ from dllama.graph.step import PAGE_POSITIONS
 KV_TYPES = {"f32": 0, "f16": 1, "q80": 2}
 _OCTET_BYTES = {"f32": 32, "f16": 16, "q80": 8}
 _FIRST_PAGES = 16
+_MOST_SPARE_PAGES = 128
 
 
 def head_octets(op: Attend) -> int:
@@ -47,16 +48,21 @@ class KvCache:
             first = index * layer.chunk_pages
             yield range(first, first + chunk.size // layer.page_bytes), chunk.whole()
 
-    def grow(self, windowed: bool, pages: int) -> None:
-        """Doubles up to one whole context, which memory was planned for; then grows by quarters."""
+    def grow(self, windowed: bool, pages: int, spare_bytes: int) -> None:
+        """Doubles up to one whole context, which memory was planned for; then grows by quarters.
+
+        Growing costs as much as a long prefill, so it adds `spare_bytes` at least.
+        """
         held = self.capacity[windowed]
+        layers = [layer for layer in self._layers.values() if layer.windowed == windowed]
         if pages <= self._context_pages:
             pages = min(max(pages, 2 * held, _FIRST_PAGES), self._context_pages)
         else:
             pages = max(pages, held + held // 4)
-        for layer in self._layers.values():
-            if layer.windowed == windowed:
-                self._grow_layer(layer, pages)
+        spare_pages = spare_bytes // sum(layer.page_bytes for layer in layers)
+        pages = max(pages, held + min(spare_pages, _MOST_SPARE_PAGES))
+        for layer in layers:
+            self._grow_layer(layer, pages)
         self.capacity[windowed] = pages
 
     def _grow_layer(self, layer: _Layer, pages: int) -> None:

@@ -48,6 +48,12 @@ class Pipelines:
 
     def __init__(self, device: Handle, adapter: Adapter) -> None:
         self._device = device
+        self._unchecked = None
+        if adapter.can_skip_bounds_checks:  # NVIDIA's driver checks every access unless told not to
+            self._unchecked = vk.VkPipelineRobustnessCreateInfoEXT(
+                storageBuffers=vk.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT,
+                uniformBuffers=vk.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT,
+            )
         self._built: dict[Kernel, Handle] = {}
         self._lock, self._unsaved = threading.Lock(), False
         self._file_name = f"{digest([adapter.identity, manifest()['sources']])}.bin"
@@ -123,7 +129,9 @@ class Pipelines:
             pSpecializationInfo=specialization,
             **pinned,
         )
-        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        info = vk.VkComputePipelineCreateInfo(
+            pNext=self._unchecked, stage=stage, layout=self.layout
+        )
         pipeline = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(
             self._device, self._cache, 1, ffi.addressof(info), ffi.NULL, pipeline

@@ -149,6 +149,7 @@ def _choose_kernel(script: Script, product: Product) -> tuple[Kernel, int, int]:
         rows, batches = (choices.batch, choices.batches) if choices else (script.rows, None)
         tile = tuning.matmul_tile(matrix, rows, batches)
         constants |= {**tile._asdict(), **shape._asdict(), "pool_size": tile.pool_size(shape)}
+        constants["ragged"] = matrix.units % tile.stride > 0
         threads = tile.subgroups * shape.subgroup_size
         return kernel("matmul", threads, **constants), tile.batch, tile.height >> matrix.gated
     batch = choices.batch if choices else tuning.matvec_batch(script.rows)

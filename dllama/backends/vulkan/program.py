@@ -80,7 +80,7 @@ class VulkanProgram:
             pages = int((step.window_pages if windowed else step.pages).max()) + 1
             if pages > capacity:
                 self._forget()
-                self._cache.grow(windowed, pages)
+                self._cache.grow(windowed, pages, self._tuning.spare_bytes)
 
         self._rows, self._wanted = rows, wanted = len(step.positions), len(step.wanted)
         last_position, depth = max(step.positions.tolist()), _SMALLEST_DEPTH

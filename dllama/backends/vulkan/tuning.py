@@ -88,6 +88,7 @@ class Tuning:
     shared_bytes: int
     binding_limit: int
     work_limit: int
+    spare_bytes: int  # that the KV cache may take before it needs them
     modest: bool  # few registers, or a slow compiler: small kernels, and few variants of each
     integer_dot: bool
     matrix_shape: MatrixShape | None
@@ -106,6 +107,7 @@ class Tuning:
             shared_bytes=limits.maxComputeSharedMemorySize,
             binding_limit=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
             work_limit=_WORK_LIMITS["software" if modest else adapter.kind],
+            spare_bytes=adapter.memory_bytes // 64 if adapter.kind == "discrete" else 0,
             modest=modest,
             integer_dot=tier != PORTABLE,
             matrix_shape=adapter.matrix_shape if tier == MATRIX else None,
@@ -184,7 +186,7 @@ class Tuning:
         """Spreads the work over the cores: by heads while the context is short, then by keys."""
         tile = self._matrix_attention(graph, op) if run_rows > 1 else None
         if not tile and pages <= _SHORT_PAGES:
-            heads = ceil_div(op.heads * runs, 2 * self.cores)
+            heads = ceil_div(op.heads * runs, self.cores)
             return self._team_attention(op, power_above(heads), run_rows)
         tile = tile or self._team_attention(op, op.group, run_rows)
         groups = runs * op.kv_heads * ceil_div(op.group, tile.heads)
