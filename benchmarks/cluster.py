@@ -1,12 +1,16 @@
 """Times clusters on this machine, each node pinned to cores of its own, against one such node.
 
-A case is NODESxTHREADS, then any of `,slow` (the worker is three times slower), `,1gbit`, `,1ms`
-and `,10ms`. Linux only; `,1gbit` needs root and tc.
+A case is NODESxTHREADS; then `,slow` (the last worker computes three times slower) or `,busy` (two
+busy loops share each of its cores); then `,key`; then `,1gbit`, `,1ms` or `,10ms`. Linux only;
+`,1gbit` needs root and tc. Each timing goes to standard error at once, and each row to standard
+output.
 """
 
 import argparse
 import itertools
 import math
+import operator
+import os
 import re
 import signal
 import statistics
@@ -32,23 +36,21 @@ _STARTED = time.monotonic()
 class Setup:
     threads: tuple[int, ...]
     network: Network
-    rivals: int = 0
+    handicap: str = ""  # "slow" or "busy"
     way: str = "auto"  # a split with optional shares, as in "tensor:3,1", or the peer
 
 
 def parse_case(text: str) -> Setup:
-    match = re.fullmatch(r"(\d+)x(\d+)(,slow)?(?:,(\d+)gbit|,(\d+)ms)?", text)
+    match = re.fullmatch(
+        r"([1-9]\d*)x([1-9]\d*)(?:,(slow|busy))?(,key)?(?:,(\d+)gbit|,(\d+)ms)?", text
+    )
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a case such as 2x1, 2x3,slow or 4x2,1ms")
-    threads, rivals = [int(match[2])] * int(match[1]), 0
-    if match[3] and threads[-1] % 3:
-        rivals = 2  # where threads cannot be divided, two busy loops take two thirds of each core
-    elif match[3]:
-        threads[-1] //= 3
-    if sum(threads) > sum(map(len, ordered_cores())):
-        raise argparse.ArgumentTypeError(f"{text} needs {sum(threads)} cores")
-    network = Network(1000 * int(match[4] or 0), int(match[5] or 0))
-    return Setup(tuple(threads), network, rivals)
+    nodes, threads = int(match[1]), int(match[2])
+    if nodes * threads > len(os.sched_getaffinity(0)):
+        raise argparse.ArgumentTypeError(f"{text} needs {nodes * threads} CPUs")
+    network = Network(1000 * int(match[5] or 0), int(match[6] or 0), bool(match[4]))
+    return Setup((threads,) * nodes, network, match[3] or "")
 
 
 class Row:
@@ -80,24 +82,27 @@ class Row:
 
     def cells(self) -> list[str]:
         setup, way = self.setup, self.setup.way
-        cells = ["+".join(map(str, setup.threads)) + ", busy worker" * bool(setup.rivals)]
+        cells = ["+".join(map(str, setup.threads)) + f", {setup.handicap}" * bool(setup.handicap)]
         if len(setup.threads) == 1:
             cells += ["", "one node"]
         else:
             plan = f"{PEER} RPC" if way == PEER else "auto: " * (way == "auto") + self.plan
             cells += [str(setup.network), plan]
         for pairs in (self._pairs["prefill"], self._pairs["decode"]):
-            if pairs:
-                tps, alone = map(statistics.median, zip(*pairs, strict=True))
-                ratio = statistics.median(own / one for own, one in pairs)
-            cells += [f"{tps:.1f} / {alone:.1f}", f"{ratio:.2f}"] if pairs else ["", ""]
+            if not pairs:
+                cells += ["", ""]
+                continue
+            own, lone = zip(*pairs, strict=True)
+            ratio = statistics.median(map(operator.truediv, own, lone))
+            cells += [f"{statistics.median(own):.1f} / {statistics.median(lone):.1f}"]
+            cells += [f"{ratio:.2f} ({max(own) / max(lone):.2f})"]
         return cells
 
 
 def _start(
     stack: ExitStack, setup: Setup, work: Workload, peer: Path
 ) -> tuple[Rig, Dllama | LlamaCpp]:
-    rig = stack.enter_context(Rig(setup.threads, setup.network, setup.rivals))
+    rig = stack.enter_context(Rig(setup.threads, setup.network, setup.handicap))
     if setup.way == PEER:
         return rig, rig.start_llama_cpp(work, peer)
     split, _, shares = setup.way.partition(":")
@@ -137,7 +142,8 @@ def main() -> None:
     _note("CPUs with a core each: {}; sharing those cores: {}".format(*ordered_cores()))
     phases = {"decode": args.decode, "prefill": args.prefill}
     work = Workload(model, {phase: tokens for phase, tokens in phases.items() if tokens})
-    print_header("Threads", "Link", "Split", "Prefill / one node", "×", "Decode / one node", "×")
+    ratios = "× (best runs)"
+    print_header("Threads", "Link", "Split", "Prefill / lone", ratios, "Decode / lone", ratios)
     failed = False
     for row in itertools.starmap(Row, itertools.product(args.cases, args.ways)):
         try:

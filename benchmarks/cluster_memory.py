@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import subprocess
+import tempfile
 from contextlib import ExitStack
 
 from benchmarks.programs import DLLAMA, dllama, print_header, print_row
@@ -30,6 +32,8 @@ def main() -> None:
     print_header("Split", "Node", "Predicted MiB", "Resident MiB", "Error")
     for split in args.splits:
         with ExitStack() as stack:
+            # A worker's --cache-size 0 would empty the user's cache.
+            os.environ["DLLAMA_CACHE"] = stack.enter_context(tempfile.TemporaryDirectory())
             workers = [start_worker(stack) for _ in args.shares.split(",")[1:]]
             flags = (
                 *("--shape" if args.model in SHAPES else "--model", args.model, *ONE_THREAD),

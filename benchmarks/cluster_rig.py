@@ -19,19 +19,21 @@ from benchmarks.cluster_cores import ordered_cores
 from benchmarks.hosts import private_hosts
 from benchmarks.programs import DLLAMA, output
 from benchmarks.relay import Relay
+from dllama.cluster.keys import new_key
 
 _START_SECONDS = 30
+_SLOW_DLLAMA = [sys.executable, "-m", "benchmarks.cluster_slow"]
 
 
 @dataclass(frozen=True)
 class Network:
     mbit: int = 0  # between namespaces, through tc tbf
     delay_ms: int = 0  # each way, through a relay on loopback
+    keyed: bool = False
 
     def __str__(self) -> str:
-        if self.mbit:
-            return f"{self.mbit / 1000:g} Gbit/s"
-        return f"{self.delay_ms} ms" if self.delay_ms else "loopback"
+        name = f"{self.delay_ms} ms" if self.delay_ms else "loopback"
+        return (f"{self.mbit / 1000:g} Gbit/s" if self.mbit else name) + ", key" * self.keyed
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,20 @@ class RigFailed(Exception):
 
 
 class Rig(ExitStack):
-    """Node 0 is the root. `rivals` busy loops share the last node's cores."""
+    """Node 0 is the root. The handicap is the last node's."""
 
-    def __init__(self, threads: Sequence[int], network: Network, rivals: int = 0) -> None:
+    def __init__(self, threads: Sequence[int], network: Network, handicap: str = "") -> None:
         super().__init__()
-        self._threads, self._network, self._rival_count = threads, network, rivals
+        self._threads, self._network, self._handicap = threads, network, handicap
         self._rivals: list[subprocess.Popen[str]] = []
 
     def __enter__(self) -> "Rig":
         count, mbit = len(self._threads), self._network.mbit
         # No plan is remembered from another run, and the user's cached weights are left alone.
-        self._cache = self.enter_context(tempfile.TemporaryDirectory())
+        self._environment = os.environ | {
+            "DLLAMA_CACHE": self.enter_context(tempfile.TemporaryDirectory()),
+            "DLLAMA_KEY": new_key() if self._network.keyed else "",
+        }
         hosts = self.enter_context(private_hosts(count, mbit)) if mbit else []
         self._ips = [host.ip for host in hosts] or ["127.0.0.1"] * count
         own, shared = ordered_cores()
@@ -66,7 +71,7 @@ class Rig(ExitStack):
             + (hosts[node].prefix if hosts else [])
             for node, threads in enumerate(self._threads)
         ]
-        for _ in range(self._rival_count * self._threads[-1]):
+        for _ in range(2 * self._threads[-1] if self._handicap == "busy" else 0):
             self._rivals.append(self._start(count - 1, sys.executable, "-c", "while True: pass"))
         return self
 
@@ -79,11 +84,13 @@ class Rig(ExitStack):
             rival.send_signal(signal.SIGCONT)
 
     def start_dllama(self, work: Workload, flags: Sequence[str]) -> "Dllama":
-        worker = [*DLLAMA, "worker", "--port", 0, "--insecure", "--cache-size", 0]
-        servers = [
-            self._start(node, *worker, "--host", self._ips[node], *self._devices(node))
-            for node in range(1, len(self._threads))
-        ]
+        servers, last = [], len(self._threads) - 1
+        for node in range(1, last + 1):
+            program = _SLOW_DLLAMA if (node, self._handicap) == (last, "slow") else DLLAMA
+            worker = "worker", "--host", self._ips[node], "--port", 0, "--insecure"
+            servers.append(
+                self._start(node, *program, *worker, "--cache-size", 0, *self._devices(node))
+            )
         addresses = [self._address(node, server) for node, server in enumerate(servers, 1)]
         root = self._start(
             *(0, sys.executable, "-m", "benchmarks.cluster_root", *self._devices(0), *flags),
@@ -117,7 +124,7 @@ class Rig(ExitStack):
             stdout=subprocess.PIPE if talks else nowhere,
             stderr=None if talks else nowhere,
             text=True,
-            env=os.environ | {"DLLAMA_CACHE": self._cache},
+            env=self._environment,
         )
         self.enter_context(process)
         self.callback(process.kill)

@@ -18,8 +18,8 @@ from dllama.graph.shard import Shard, Span
 from dllama.graph.step import Candidates, Routing, Step
 from dllama.models.decoder import HostRouter, Meeting, ModelSpec, ShardWork, build_shard
 from dllama.node.candidates import join_candidates
-from dllama.node.lanes import lane_rows, part_of
 from dllama.plan.cut import is_empty
+from dllama.plan.lanes import lane_rows, part_of
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

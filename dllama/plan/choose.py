@@ -17,12 +17,14 @@ from dllama.models.decoder import ModelSpec
 from dllama.plan.cut import Split, cut_model, is_empty, whole_model
 from dllama.plan.footprint import VALUE_BYTES, footprint
 from dllama.plan.footprint import pipeline_chunk as pipeline_chunk
+from dllama.plan.lanes import LANE_ROWS
 from dllama.plan.options import format_size
 
 # Plans compete on the time for one such request.
 _PROMPT_TOKENS, _REPLY_TOKENS = 1024, 128
 _REPLACEMENT_GAIN = 1.15  # a remembered plan stays, with its cached weights, for any smaller gain
-_MEETING_SECONDS = 60e-6  # the hosts' own work at a meeting, beside the link's delay
+# The hosts' own work at a meeting, beside the link's delay: once, for each peer, for each value.
+_MEETING_SECONDS, _PEER_SECONDS, _VALUE_SECONDS = 100e-6, 50e-6, 2e-9
 _WORKER_GAIN = 1.05  # less than this over the root alone is not worth an upload
 _DECODE_LOSS = 1.15  # slower nodes never buy a quicker prompt with more than this of the reply
 _SAME_SPEED = 1.08  # a probe cannot tell closer speeds apart, and equal machines are common
@@ -176,9 +178,12 @@ class Planner:
         meetings, peers = 2 * config.layers, len(used) - 1
         vector_seconds = config.dim * VALUE_BYTES[self._spec.activations] / bandwidth
         late = delay + max(self._survey.stalls[node] for node in used)
-        meeting = late + peers * (_MEETING_SECONDS + vector_seconds)
-        prefill += meetings * min(peers, 2) * late / MAX_STEP_ROWS
-        prefill += meetings * vector_seconds * 2 * peers / len(used) + peers * residual_seconds
+        meeting = late + _MEETING_SECONDS + peers * (_PEER_SECONDS + vector_seconds)
+        # A prompt's lanes overlap: the nodes, the wire or one lane's round trip sets the pace.
+        work = prefill + meetings * config.dim * _VALUE_SECONDS
+        wire = meetings * vector_seconds * 2 * peers / len(used)
+        lane = ((work + wire) * LANE_ROWS + meetings * min(peers, 2) * late) / MAX_STEP_ROWS
+        prefill = max(work, wire, lane) + peers * residual_seconds
         return Prediction(1 / (decode + (meetings + 2) * meeting), 1 / prefill)
 
     def _decode_compute(self, plan: Plan) -> float:
