@@ -238,15 +238,17 @@ def test_partial_sums_are_rounded_by_block_and_added_in_order(kind, steps):
     parts = blocks.astype(np.float32).reshape(3, 5, 96)
     packed, (*rounded, total) = (
         [wire.pack(part) for part in parts],
-        np.empty((4, 5, 96), np.float32),
+        np.zeros((4, 5, 96), np.float32),
     )
     for one, values in zip(packed, rounded, strict=True):
         assert len(one) == 5 * wire.row_bytes
-        wire.sum([one], values)
+        wire.add([one], values)
     error = np.abs(np.array(rounded) - parts).reshape(blocks.shape)
     assert (error <= 0.51 * np.abs(blocks).max(-1, keepdims=True) / steps).all()
-    wire.sum(packed, total)
-    assert np.array_equal(total, rounded[0] + rounded[1] + rounded[2])
+    total[:] = parts[0]
+    wire.add(packed, total)
+    assert np.array_equal(total, parts[0] + (rounded[0] + rounded[1] + rounded[2]))
+    assert wire.pack_sum(packed) == wire.pack(rounded[0] + rounded[1] + rounded[2])
 
 
 @pytest.mark.parametrize("kind", ["q80", "f16"])
@@ -254,6 +256,6 @@ def test_partial_sums_are_rounded_by_block_and_added_in_order(kind, steps):
 def test_a_value_that_is_not_finite_survives_the_wire(kind, value):
     x, wire = np.ones((1, 64), np.float32), WireFormat(kind, 64)
     x[0, 37] = value
-    wire.sum([wire.pack(x)], x)
+    wire.add([wire.pack_sum([wire.pack(x)])], x := np.zeros_like(x))
     assert not np.isfinite(x[0, 37])
     assert np.allclose(x[0, :32], 1)

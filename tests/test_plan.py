@@ -61,7 +61,10 @@ def test_a_slower_node_gets_a_smaller_share():
 
 
 def test_a_slow_link_brings_a_pipeline():
-    assert choose([1, 1], link=WIFI).split == "pipeline"
+    plan = choose([1, 1], link=WIFI)
+    assert plan.split == "pipeline"
+    # A prompt skips the head, so equal nodes get equally many layers.
+    assert [len(shard.layers) for shard in cut_model(SPEC, plan.split, plan.shares)] == [16, 16]
 
 
 @pytest.mark.parametrize(

@@ -6,31 +6,12 @@ from functools import partial as bound
 from itertools import pairwise
 from time import perf_counter
 
-import numpy as np
-
 from dllama.backends.cpu.wire import WireFormat
 from dllama.cluster.mesh import Mesh
 from dllama.graph.blocks import Floats
-from dllama.graph.step import MAX_STEP_ROWS
 from dllama.models.decoder import ModelSpec
 
 _SCATTER_VALUES = 1 << 16  # from here on, fewer bytes are worth a second round of messages
-
-
-class _Wire(WireFormat):
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec.activations, spec.config.dim)
-        self._sums: Floats = np.empty((MAX_STEP_ROWS, spec.config.dim), np.float32)
-
-    def add(self, parts: Sequence[bytes], total: Floats) -> None:
-        sums = self._sums[: len(total)]
-        self.sum(parts, sums)
-        total += sums
-
-    def pack_sum(self, parts: Sequence[bytes]) -> bytes:
-        sums = self._sums[: len(parts[0]) // self.row_bytes]
-        self.sum(parts, sums)
-        return self.pack(sums)
 
 
 class Exchange:
@@ -42,7 +23,7 @@ class Exchange:
     def __init__(self, mesh: Mesh, group: Sequence[int], rank: int, spec: ModelSpec) -> None:
         self._mesh, self._group, self._place = mesh, group, group.index(rank)
         self._peers = [other for other in group if other != rank]
-        self._wire = _Wire(spec)
+        self._wire = WireFormat(spec.activations, spec.config.dim)
         # All nodes send their rounds in one order, so that is the order in which to take them in.
         self._rounds: deque[Callable[[], None]] = deque()
         self._unfinished = 0

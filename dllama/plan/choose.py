@@ -14,7 +14,7 @@ from dllama.graph.config import Positive
 from dllama.graph.shard import Shard
 from dllama.graph.step import MAX_STEP_ROWS, PAGE_POSITIONS
 from dllama.models.decoder import ModelSpec
-from dllama.plan.cut import Split, cut_model, is_empty, whole_model
+from dllama.plan.cut import Split, cut_model, head_weight, is_empty, whole_model
 from dllama.plan.footprint import VALUE_BYTES, footprint
 from dllama.plan.footprint import pipeline_chunk as pipeline_chunk
 from dllama.plan.lanes import LANE_ROWS
@@ -135,6 +135,7 @@ class Planner:
     def __init__(self, spec: ModelSpec, survey: Survey) -> None:
         self._spec, self._survey = spec, survey
         self._whole = footprint(spec, whole_model(spec))
+        self._head_weight = head_weight(spec, whole_model(spec))
         self._nodes = range(len(survey.capacities))
         self._limits = [capacity.memory for capacity in survey.capacities]
         self._worst_link = cache(self._find_worst_link)
@@ -165,7 +166,11 @@ class Planner:
         used = [node for node in self._nodes if plan.shares[node]]
         decode = self._decode_compute(plan)
         layers = whole.read_per_token - whole.head
-        prefill = max(plan.shares[n] * layers / speeds[n].prefill for n in used)
+        of_layers = list(plan.shares)
+        if plan.split == "pipeline":  # the last share includes the head, which a prompt skips
+            of_layers = [min(share * (1 + self._head_weight), 1) for share in of_layers]
+            of_layers[used[-1]] = 1 - sum(of_layers[node] for node in used[:-1])
+        prefill = max(of_layers[node] * layers / speeds[node].prefill for node in used)
         delay, bandwidth = self._worst_link(frozenset([0, *used]))
         residual_seconds = 4 * config.dim / bandwidth
         if plan.split == "pipeline" or len(used) == 1:
@@ -233,6 +238,9 @@ class Planner:
         decode = _levelled({node: speeds[node].decode for node in nodes})
         prefill = _levelled({node: speeds[node].prefill for node in nodes})
         both = {node: math.sqrt(decode[node] * prefill[node]) for node in nodes}
+        with_head = prefill | {
+            max(nodes): prefill[max(nodes)] + self._head_weight * sum(prefill.values())
+        }
         # A pipeline decodes quickest with its fastest nodes full.
         fastest_first = {
             node: (speed / max(decode.values())) ** 8 for node, speed in decode.items()
@@ -241,7 +249,7 @@ class Planner:
             ("tensor", decode),
             ("tensor", both),
             ("tensor", prefill),
-            ("pipeline", prefill),
+            ("pipeline", with_head),
             ("pipeline", fastest_first),
         ]
         return [Plan(split, shares) for split, by in choices if (shares := self._fill(by))]

@@ -80,12 +80,17 @@ def cut_tensor(spec: ModelSpec, shard: Shard, shares: Sequence[float]) -> list[S
     return [Shard(shard.layers, *part, meets) for part in parts]
 
 
-def cut_layers(spec: ModelSpec, shard: Shard, shares: Sequence[float]) -> list[Shard]:
-    """Cuts between layers. The output head goes with the last layer, and counts in its share."""
+def head_weight(spec: ModelSpec, shard: Shard) -> float:
+    """The size of the shard's output head, in units of all its layers."""
     config = spec.config
     layer_rows = 2 * config.head_dim * (config.heads + config.kv_heads)
     layer_rows += 3 * config.hidden * max(config.experts, 1)
-    stretch = 1 + len(shard.vocab) / layer_rows / len(shard.layers)
+    return len(shard.vocab) / layer_rows / len(shard.layers)
+
+
+def cut_layers(spec: ModelSpec, shard: Shard, shares: Sequence[float]) -> list[Shard]:
+    """Cuts between layers. The output head goes with the last layer, and counts in its share."""
+    stretch = 1 + head_weight(spec, shard)
     borders = [border * stretch for border in _borders(shares)]
     spans = _cut_span(shard.layers, borders, shares, 1, at_least=1)
     return [_with_layers(shard, span) for span in spans]
