@@ -7,7 +7,7 @@ enum {
     STREAM_TOKENS = 4,  // the most tokens in a tile that unpacks
     EXPAND_FROM = 17,   // from this many tokens on, the copy pays
     EXPAND_SLICES = 16, // its length: whole blocks of any format
-    STREAM_AHEAD = 2048,
+    STREAM_AHEAD = 4096,
 };
 
 typedef struct {
@@ -24,7 +24,8 @@ typedef struct {
     float *sums;
     int slices;
     bool accumulate;
-    const uint8_t *upcoming; // with Expanded slices: prefetches a line a slice from here on
+    uintptr_t upcoming; // it prefetches from here on,
+    int pace;           // this many bytes for each slice
 } Tile;
 
 // With fused multiply-adds, a dot product that starts from ROUNDER_BITS is already a float.
@@ -47,8 +48,18 @@ INLINE Unpacked fetch(Format format, bool expanded, const uint8_t *block, int pa
     return (Unpacked){e->codes[j][panel], e->groups[group].scale[panel], e->groups[group].minimum[panel]};
 }
 
+INLINE int slice_bytes(Format format) { return LAYOUTS[format].bytes * STRIP * SLICE / LAYOUTS[format].values; }
+
+// Step j's part of a slice's prefetches. In one burst, or into L1, they halve Zen's rate on K-quants.
+INLINE void prefetch_for_step(Format format, bool expanded, int j, uintptr_t upcoming, size_t pace) {
+    const int lines = expanded ? 4 : ceil_div(slice_bytes(format), CACHE_LINE);
+    UNROLLED for (int line = j * lines / 8; line < (j + 1) * lines / 8; line++)
+        prefetch_to_l2(upcoming + line * (pace / lines));
+}
+
 INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8_t *block, int slice,
-                           const uint8_t *x, size_t x_stride, Floats sums[][PANELS]) {
+                           const uint8_t *x, size_t x_stride, uintptr_t upcoming, size_t pace,
+                           Floats sums[][PANELS]) {
     const int steps = LAYOUTS[format].group / 4, run = dot_run(format);
     const bool is_signed = LAYOUTS[format].bits == 8;
     UNROLLED for (int group = 0; group < 8 / steps; group++) {
@@ -59,6 +70,7 @@ INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8
             UNROLLED for (int p = 0; p < PANELS; p++) dots[t][p] = dot_begin(START(t));
         UNROLLED for (int step = 0; step < steps; step++) {
             int j = group * steps + step;
+            prefetch_for_step(format, expanded, j, upcoming, pace);
             Words codes[PANELS];
             UNROLLED for (int p = 0; p < PANELS; p++)
                 codes[p] = fetch(format, expanded, block, p, slice, j).codes;
@@ -83,7 +95,8 @@ INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8
 INLINE void multiply_tile(Format format, bool expanded, int tokens, const Tile *tile) {
     const int block_slices = expanded ? 1 : LAYOUTS[format].values / SLICE;
     const int block_bytes = expanded ? (int)sizeof(Expanded) : LAYOUTS[format].bytes * STRIP;
-    const int slice_bytes = block_bytes / block_slices;
+    const size_t pace = tokens == 1 ? slice_bytes(format) : tile->pace;
+    uintptr_t upcoming = tile->upcoming;
     const uint8_t *block = tile->weights, *x = tile->x;
     Floats sums[MAX_TILE_TOKENS][PANELS];
     UNROLLED for (int t = 0; t < tokens; t++)
@@ -92,9 +105,8 @@ INLINE void multiply_tile(Format format, bool expanded, int tokens, const Tile *
     for (int done = 0; done < tile->slices; done += block_slices, block += block_bytes) {
 #define NEXT_SLICE \
     { \
-        if (expanded) prefetch(tile->upcoming, done * CACHE_LINE, 1); \
-        else prefetch(block, STREAM_AHEAD + slice * slice_bytes, slice_bytes); \
-        multiply_slice(format, expanded, tokens, block, slice, x, tile->x_stride, sums); \
+        multiply_slice(format, expanded, tokens, block, slice, x, tile->x_stride, upcoming, pace, sums); \
+        upcoming += pace; \
         x += sizeof(Slice); \
     }
         // Unrolling makes the unpacking's shifts constant, which only a lone token has to care about.
@@ -153,13 +165,35 @@ static void multiply_expanded(const Strips *s, const uint8_t *strip, int tokens,
         tiles->expand(strip, count, copy);
         strip += row_bytes(s->format, count * SLICE) * STRIP;
         Tile tile = {.weights = (const uint8_t *)copy, .x_stride = s->x_stride, .slices = count,
-                     .accumulate = first > 0};
+                     .accumulate = first > 0, .upcoming = (uintptr_t)strip,
+                     .pace = ceil_div(slice_bytes(s->format), tokens / step)};
         for (int token = 0; token < tokens; token += step) {
             tile.x = s->x + token * s->x_stride + first * sizeof(Slice);
             tile.sums = sums + token * TASK_ROWS;
-            tile.upcoming = (const uint8_t *)((uintptr_t)strip + token / step * count * CACHE_LINE);
             tiles->expanded(&tile);
+            tile.upcoming += count * tile.pace;
         }
+    }
+}
+
+// Several passes share the fetching of the next strip, so that memory is busy during all of them.
+static void multiply_streaming(const Strips *s, const uint8_t *strip, int token, float *sums) {
+    const size_t strip_bytes = row_bytes(s->format, s->columns) * STRIP;
+    const int passes = ceil_div(s->tokens - token, STREAM_TOKENS);
+    // A block is not read in order (its scales come last), so all of it has to arrive before its turn.
+    const size_t ahead = passes > 1 ? strip_bytes : (size_t)STREAM_AHEAD + LAYOUTS[s->format].bytes * STRIP;
+    for (int pass = 0; pass < passes; pass++) {
+        int count = ceil_div(s->tokens - token, passes - pass);
+        TILES[s->format].streaming[count - 1](&(Tile){
+            .weights = strip,
+            .x = s->x + token * s->x_stride,
+            .x_stride = s->x_stride,
+            .sums = sums + token * TASK_ROWS,
+            .slices = s->columns / SLICE,
+            .upcoming = (uintptr_t)strip + ahead + strip_bytes * pass / passes,
+            .pace = ceil_div(slice_bytes(s->format), passes),
+        });
+        token += count;
     }
 }
 
@@ -169,13 +203,7 @@ static void multiply_slices(const Strips *s) {
     for (int row = 0; row < s->rows; row += STRIP) {
         const uint8_t *strip = s->weights + row * row_bytes(s->format, s->columns);
         if (tiled) multiply_expanded(s, strip, tiled, s->sums + row);
-        for (int token = tiled, count; token < s->tokens; token += count) {
-            int left = s->tokens - token;
-            count = ceil_div(left, ceil_div(left, STREAM_TOKENS));
-            Tile tile = {.weights = strip, .x = s->x + token * s->x_stride, .x_stride = s->x_stride,
-                         .sums = s->sums + token * TASK_ROWS + row, .slices = s->columns / SLICE};
-            TILES[s->format].streaming[count - 1](&tile);
-        }
+        multiply_streaming(s, strip, tiled, s->sums + row);
     }
 }
 

@@ -56,3 +56,5 @@ INLINE void prefetch(const void *from, ptrdiff_t ahead, int bytes) {
     UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE)
         __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(ahead + at)));
 }
+
+INLINE void prefetch_to_l2(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
