@@ -34,10 +34,12 @@ def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, object], l
     """Tokens/s by phase and by whether flash attention was on."""
     # It counts the output head as one more layer.
     layers = round(case.share * (open_checkpoint(str(case.model)).config.layers + 1))
+    # Short prompts are over before a GPU has raised its clock, so only the last such test counts.
+    prompts = ",".join([str(args.prefill)] * (5 if case.share == 1 else 1))
     done = output(
         args.llama_cpp / "llama-bench",
         *("-m", case.model, "-t", case.threads, "-ngl", layers, "-d", case.depth),
-        *("-p", args.prefill, "-n", args.decode, "-r", args.repeats + args.warm_ups),
+        *("-p", prompts, "-n", args.decode, "-r", args.repeats + args.warm_ups),
         *("-fa", args.flash_attention, "-o", "json"),
     )
     return {

@@ -1,5 +1,6 @@
 import argparse
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -19,6 +20,7 @@ from dllama.plan.cut import whole_model
 from dllama.plan.footprint import footprint
 
 HELP = "measure prefill and decode speed"
+_GPU_CLOCK_SECONDS = 0.7  # of steady work, until a GPU has raised its clock
 _BLOCK_FORMATS = {"q40": "q4_0", "q80": "q8_0", "f16": "f16", "f32": "f32"}
 
 
@@ -68,7 +70,7 @@ def run(args: argparse.Namespace) -> None:
         test, spec = SpeedTest(engine, args.depth), engine.runner.spec
         for phase, measure in (("prefill", test.prefill_tps), ("decode", test.decode_tps)):
             if tokens := getattr(args, phase):
-                measure(tokens)  # records command buffers and touches the cache's pages
+                _warm_up(engine, measure, tokens)
                 runs = [measure(tokens) for _ in range(args.repeats)]
                 result |= {f"{phase}_tps": statistics.median(runs), f"{phase}_runs": runs}
                 if args.profile:
@@ -83,6 +85,14 @@ def run(args: argparse.Namespace) -> None:
         _print(args, result)
         if options.workers:
             report.print_usage(result["nodes"], engine.runner.stages)
+
+
+def _warm_up(engine: Engine, measure: Callable[[int], float], tokens: int) -> None:
+    measure(tokens)  # records command buffers and touches the cache's pages
+    if not all(shard["device"].startswith("cpu") for shard in report.shards(engine.runner)):
+        deadline = time.perf_counter() + _GPU_CLOCK_SECONDS
+        while time.perf_counter() < deadline:
+            measure(tokens)
 
 
 def _profile(
