@@ -13,6 +13,8 @@ from dllama.errors import UsageError
 
 HELP = "serve an OpenAI-compatible API and a web page (also `dllama-api`)"
 _KEY_VARIABLE = "DLLAMA_API_KEY"
+# While another thread reads a long prompt, the engine waits this long after each native call.
+_SWITCH_SECONDS = 0.0002
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
         def announce() -> None:
             gc.freeze()  # a full collection of all that is loaded would hold up every reply
+            sys.setswitchinterval(_SWITCH_SECONDS)
             url = f"http://{join_address(host, port)}"
             report.note(f"Serving {url}/v1, with a page at {url}/")
             if args.json:

@@ -82,6 +82,8 @@ def _text(message: Message, param: str) -> str:
         return message.content or ""
     texts = []
     for part in message.content:
+        if not isinstance(part, str) and part.type in ("reasoning", "thinking"):
+            continue  # clients send back what other models thought
         if not isinstance(part, str) and part.type not in ("text", "input_text", "refusal"):
             raise invalid(
                 param,

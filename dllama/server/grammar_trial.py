@@ -9,25 +9,23 @@ import sys
 import threading
 from contextlib import suppress
 
-from dllama.errors import UsageError
-
 _SECONDS = 10
 _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than the server's threads have
 
 
-def require_harmless(grammar: str) -> None:
+def is_harmless(grammar: str) -> bool:
     """It may still be invalid: the real compilation names that."""
-    command = [sys.executable, "-m", __name__]
+    command = [sys.executable, "-P", __file__]  # -m would import from the working folder
     with suppress(subprocess.TimeoutExpired):
         trial = subprocess.run(
             command, input=grammar.encode(), capture_output=True, timeout=_SECONDS
         )
         if trial.returncode == 0:
-            return
+            return True
         if trial.returncode == 1:  # Python's own failure, which says nothing of the grammar
             raise RuntimeError(trial.stderr.decode(errors="replace"))
-    raise UsageError("the JSON schema is too complex to enforce; use fewer references and choices")
+    return False
 
 
 def _compile_standard_input() -> None:

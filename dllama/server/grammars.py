@@ -1,7 +1,8 @@
 """What a reply may look like, as a grammar in llguidance's Lark."""
 
+import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +14,7 @@ Reasoning = Literal["none", "optional", "open"]  # open: the prompt has begun it
 
 _MOST_FORCED_CALLS = 8  # a small model would otherwise repeat itself to the end of the context
 _OBJECT = {"type": "object"}
+_MORE_KEYS = {"anyOf", "oneOf", "$ref", "minProperties"}
 _TYPE_KEY, _PARAMETERS_KEY, _ARGUMENTS_KEY = (
     '"type": "function", ',
     '"parameters": ',
@@ -99,9 +101,7 @@ def _function_rules(rule: str, function: Function, calls: Calls) -> list[str]:
     # A schema fixes the order of keys, so a call that the model chose is held only to be JSON.
     schema: JsonSchema = _OBJECT
     if calls.forced or function.strict:
-        schema = _OBJECT | (function.parameters or {})
-        if not function.parameters or "properties" in schema:
-            schema = {"additionalProperties": False} | schema
+        schema = _OBJECT | (function.parameters or {"properties": {}})
     arguments = _json(schema, strict=bool(function.strict))
     if calls.style is ToolStyle.MISTRAL_NAMED:
         call_id = f"({_literal(CALL_ID)} /[A-Za-z0-9]{{9}}/)?"
@@ -125,7 +125,34 @@ def _json(schema: JsonSchema, strict: bool) -> str:
         "lenient": not strict,
         "coerce_one_of": not strict,
     }
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+    return f"%json {json.dumps(_closed(schema) | {'x-guidance': options})}"
+
+
+def _closed(schema: JsonSchema) -> JsonSchema:
+    """Objects get only the keys that they list, or a model would invent more without end."""
+    schema = copy.deepcopy(schema)
+    parts = list(_subschemas(schema))
+    objects = [part for part in parts if isinstance(part.get("properties"), dict)]
+    if any("allOf" in part for part in parts) or any(part.keys() & _MORE_KEYS for part in objects):
+        return schema  # an object's keys are spread over several parts
+    for part in objects:
+        required = part.get("required", [])
+        if isinstance(required, list) and all(str(key) in part["properties"] for key in required):
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
+def _subschemas(schema: object) -> Iterator[JsonSchema]:
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf"):
+            yield from _subschemas(schema.get(key))
+        for key in ("properties", "$defs", "definitions"):
+            if isinstance(named := schema.get(key), dict):
+                yield from _subschemas(list(named.values()))
 
 
 def _literal(text: str) -> str:

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from dllama.engine.requests import RequestFailed
 from dllama.engine.sampling import Mask
 from dllama.errors import UsageError
-from dllama.server.grammar_trial import require_harmless
+from dllama.server.grammar_trial import is_harmless
 from dllama.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # llguidance's mark of a token that no text matches
@@ -44,7 +44,10 @@ class Guidance:
 
     def _compile(self, grammar: str) -> LLMatcher:
         source = LLMatcher.grammar_from_lark(grammar)
-        require_harmless(source)
+        if not is_harmless(source):
+            raise UsageError(
+                "the JSON schema is too complex to enforce; use fewer references and choices"
+            )
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise UsageError(f"the JSON schema cannot be enforced: {_cause(matcher)}")
@@ -85,4 +88,5 @@ class GrammarConstraint:
 
 def _cause(matcher: LLMatcher) -> str:
     first_line = matcher.get_error().partition("\n")[0]
-    return first_line.rpartition("JSON schema: ")[2][:300] or "no token fits"
+    cause = first_line.rpartition("JSON schema: ")[2][:300].rstrip(":")
+    return "no token fits" if cause in ("", "NoExtensionBias") else cause

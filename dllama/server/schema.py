@@ -11,6 +11,7 @@ from dllama.engine.sampling import Count, Penalty, Probability, Sampling
 from dllama.server.errors import ApiError
 
 MAX_CHOICES = 128
+_MAX_MESSAGES = 10_000
 _Stop = Annotated[str, Meta(max_length=256)]
 _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 _Repetition = Annotated[float, Meta(ge=0.01, le=100)]
@@ -113,7 +114,7 @@ class Tool(Struct):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=_MAX_MESSAGES)]
     logprobs: bool | None = None
     top_logprobs: _TopLogprobs | None = None
     tools: Annotated[list[Tool], Meta(max_length=512)] | None = None
