@@ -1,0 +1,142 @@
+"""Many clients send mixed requests, leave early and make mistakes. Every reply is checked.
+
+A reply must equal the one that the same request got while it was alone on the server.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import psutil
+
+from benchmarks.programs import DLLAMA, print_header, print_row
+from benchmarks.serving_rig import Server
+
+Json = dict[str, Any]
+_CHAT = "/v1/chat/completions"
+_CONTEXT = 512
+_THINGS = ("otter", "violin", "glacier", "tractor", "lemon", "castle", "comet", "bicycle")
+_SYSTEM = {"role": "system", "content": "You write one short line about what you are given. " * 7}
+_SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+_TOOL = {"type": "function", "function": {"name": "note", "parameters": _SCHEMA}}
+_FEATURES: list[Json] = [
+    {},
+    {"temperature": 1, "seed": 1},
+    {"temperature": 1, "seed": 2, "n": 2},
+    {"temperature": 0.7, "seed": 3, "frequency_penalty": 1},
+    {"stop": [",", "."], "logprobs": True, "top_logprobs": 2},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
+    {"tools": [_TOOL], "tool_choice": _TOOL, "max_tokens": 28},
+]
+_MISTAKES: list[tuple[object, int]] = [
+    (b'{"messages": [', 400),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400),
+    ({"messages": [{"role": "user", "content": "word " * _CONTEXT}]}, 400),
+    ({"messages": [{"role": "user"}], "temperature": -1}, 400),
+    ({"messages": [{"role": "user"}], "logit_bias": {"-1": 1}}, 400),
+    (b" " * (5 << 20), 413),
+]
+_KINDS = {"whole": 40, "streamed": 40, "left at once": 5, "left midway": 5, "bad input": 10}
+
+
+def question(number: int) -> Json:
+    text = f"Repeat this: {_THINGS[number % len(_THINGS)]} {100 + number} is here."
+    messages = [_SYSTEM] * (number % 3 == 0) + [{"role": "user", "content": text}]
+    features = _FEATURES[number % len(_FEATURES)]
+    return {"messages": messages, "temperature": 0, "max_tokens": 12} | features
+
+
+def gist(events: Iterable[Json]) -> dict[int, str]:
+    """Each choice's text, calls and reason, whether it came whole or streamed."""
+    found: dict[int, str] = {}
+    for choice in (choice for event in events for choice in event["choices"]):
+        said = choice.get("message") or choice["delta"]
+        calls = [text for call in said.get("tool_calls", ()) for text in call["function"].values()]
+        parts = [said.get("content"), *calls, choice["finish_reason"]]
+        found[choice["index"]] = found.get(choice["index"], "") + "".join(filter(None, parts))
+    return found
+
+
+def whole(server: Server, body: Json) -> dict[int, str]:
+    with server.call(_CHAT, body) as response:
+        return gist([json.load(response)])
+
+
+def is_right(server: Server, kind: str, number: int, expected: dict[int, str]) -> bool:
+    body = question(number)
+    if kind == "whole":
+        return whole(server, body) == expected
+    if kind == "streamed":
+        return gist(server.stream(_CHAT, body)) == expected
+    if kind == "left midway":
+        with closing(server.stream(_CHAT, body)) as events:
+            return all(expected[i].startswith(text) for i, text in gist(islice(events, 3)).items())
+    if kind == "left at once":
+        with server.sent(_CHAT, body | {"max_tokens": -1, "ignore_eos": True}):
+            time.sleep(number % 5 * 0.05)
+        return True
+    mistake, status = _MISTAKES[number % len(_MISTAKES)]
+    with server.call(_CHAT, mistake) as response:
+        return response.status == status and "message" in json.load(response)["error"]
+
+
+def is_idle(server: Server) -> bool:
+    time.sleep(2)
+    with server.call("/page/cluster") as response:
+        picture = json.load(response)
+    return bool(picture["running"] == picture["waiting"] == picture["kv_used"] == 0)
+
+
+def soak(server: Server, args: argparse.Namespace) -> bool:
+    expected = [whole(server, question(number)) for number in range(args.questions)]
+    kinds = random.Random(0).choices(list(_KINDS), list(_KINDS.values()), k=args.requests)
+    process, memory = psutil.Process(server.process.pid), []
+
+    def send(turn: int) -> bool:
+        number = random.Random(turn).randrange(args.questions)
+        memory.append(process.memory_info().rss / 2**20)
+        return is_right(server, kinds[turn], number, expected[number])
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(args.clients) as pool:
+        outcomes = Counter(zip(kinds, pool.map(send, range(args.requests)), strict=True))
+    seconds, idle = time.perf_counter() - started, is_idle(server)
+
+    print_header("Requests", "Sent", "Wrong")
+    for kind in _KINDS:
+        print_row(kind, kinds.count(kind), outcomes[kind, False])
+    fifth = len(memory) // 5
+    levels = [statistics.median(memory[n * fifth : (n + 1) * fifth]) for n in range(5)]
+    print(f"\nResident MiB in each fifth of the run: {', '.join(f'{mib:.0f}' for mib in levels)}.")
+    print(f"{seconds:.0f} s; {len({str(reply) for reply in expected})} different replies.")
+    print("No request or page was left held." if idle else "Requests or pages were left held.")
+    return idle and all(right for _, right in outcomes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
+    add = parser.add_argument
+    add("model", help="with a chat template")
+    add("--clients", type=int, default=32)
+    add("--requests", type=int, default=2000)
+    add("--questions", type=int, default=112, help="different requests")
+    args, flags = parser.parse_known_args()
+
+    # 32 pages are too few for 32 clients, so requests wait and are computed again.
+    command = [*DLLAMA, "serve", "--model", args.model, "--max-seq-len", _CONTEXT, *flags]
+    with Server(*command) as server:
+        server.wait_until_ready()
+        sys.exit(not soak(server, args))
+
+
+if __name__ == "__main__":
+    main()
