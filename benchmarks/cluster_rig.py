@@ -60,6 +60,7 @@ class Rig(ExitStack):
         self._environment = os.environ | {
             "DLLAMA_CACHE": self.enter_context(tempfile.TemporaryDirectory()),
             "DLLAMA_KEY": new_key() if self._network.keyed else "",
+            "OPENBLAS_NUM_THREADS": "1",  # as the dllama command sets it
         }
         hosts = self.enter_context(private_hosts(count, mbit)) if mbit else []
         self._ips = [host.ip for host in hosts] or ["127.0.0.1"] * count
