@@ -17,7 +17,7 @@ Socket = zmq.Socket[bytes]
 # Any frame counts as a heartbeat, so a long message on a slow link does not look like silence.
 FRAME_BYTES = 256 << 10
 _MAX_HEARTBEAT_MS = 250  # often enough for the shortest timeout that the other end may have
-_SPIN_SECONDS = 0.002
+_SPIN_SECONDS, _SLICE_SECONDS, _CROWDED_SECONDS = 0.002, 0.001, 0.1
 _NEXT_HOST_SECONDS = 0.25
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _NEWS = (
@@ -46,17 +46,25 @@ def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]).partition("%")[0] + zone for entry in found))
 
 
-def _first_frame(socket: Socket) -> zmq.Frame | None:
+class _Waiter:
     """Spins for a moment: waking a core that went idle takes longer than a whole meeting."""
-    deadline = 0.0
-    while True:
-        try:
-            return _receive_frame(socket, _NOBLOCK, False)
-        except zmq.Again:
-            now = time.perf_counter()
-            if now > (deadline := deadline or now + _SPIN_SECONDS):
+
+    def __init__(self, socket: Socket) -> None:
+        self._socket, self._crowded_until = socket, 0.0
+
+    def first_frame(self) -> zmq.Frame | None:
+        deadline = 0.0
+        while True:
+            try:
+                return _receive_frame(self._socket, _NOBLOCK, False)
+            except zmq.Again:
+                now = time.perf_counter()
+            if not self._crowded_until < now < (deadline := deadline or now + _SPIN_SECONDS):
                 return None
             os.sched_yield()  # ZeroMQ's thread may need this very core
+            # Another program takes it for a whole time slice, which only a sleeper cuts short.
+            if time.perf_counter() > now + _SLICE_SECONDS:
+                self._crowded_until = now + _CROWDED_SECONDS
 
 
 def _open(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:
@@ -105,6 +113,7 @@ class Connection:
             self.socket.curve_publickey, self.socket.curve_secretkey = key.pair("client")
             self.socket.curve_serverkey = key.pair("server")[0]
         self.monitor = self.socket.get_monitor_socket(_NEWS)
+        self._waiter = _Waiter(self.socket)
         self.established = False
         self.fault: str | None = None
 
@@ -142,7 +151,7 @@ class Connection:
 
     def receive(self) -> bytes | None:
         """None if nothing comes within a moment."""
-        if (frame := _first_frame(self.socket)) is None:
+        if (frame := self._waiter.first_frame()) is None:
             return None
         return _joined(self.socket, frame) if frame.more else frame.bytes
 
@@ -168,6 +177,7 @@ class Listener:
         self.socket.maxmsgsize = 2 * FRAME_BYTES
         self.socket.ipv6 = ":" in host
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._waiter = _Waiter(self.socket)
         self._authenticator = _Authenticator(self.context, self.socket, key) if key else None
         try:
             self.socket.bind(f"tcp://{join_address(host, port)}")
@@ -193,7 +203,7 @@ class Listener:
 
     def receive(self) -> tuple[bytes, bytes] | None:
         """The sender and its message. None if nothing comes within a moment."""
-        if (sender := _first_frame(self.socket)) is None:
+        if (sender := self._waiter.first_frame()) is None:
             return None
         frame = _receive_frame(self.socket, 0, False)
         return sender.bytes, _joined(self.socket, frame) if frame.more else frame.bytes
