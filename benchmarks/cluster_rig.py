@@ -100,7 +100,7 @@ class Rig(ExitStack):
             *(["--workers", *addresses] if addresses else []),
             talks=True,
         )
-        return Dllama(root)
+        return Dllama([root, *servers])
 
     def start_llama_cpp(self, work: Workload, folder: Path) -> "LlamaCpp":
         """In a cluster every node runs an RPC server; the root's is reached without the network."""
@@ -141,14 +141,17 @@ class Rig(ExitStack):
 class Dllama:
     """A root that is loading or loaded."""
 
-    def __init__(self, root: subprocess.Popen[str]) -> None:
-        self._root = root
+    def __init__(self, nodes: Sequence[subprocess.Popen[str]]) -> None:
+        self._nodes, self._root = nodes, nodes[0]
         self.note = ""
 
     @cached_property
     def plan(self) -> str:
         """Waits until it is loaded."""
-        return _plan(self._answer())
+        shards = self._answer()
+        for node in self._nodes:
+            _pin_threads(node.pid)
+        return _plan(shards)
 
     def time(self, phase: str, tokens: int) -> float:
         assert self.plan
@@ -181,6 +184,20 @@ class LlamaCpp:
                 raise RigFailed(str(error)) from None
             self._unread = {"prefill" if t["n_prompt"] else "decode": t["avg_ts"] for t in tests}
         return self._unread.pop(phase)
+
+
+def _pin_threads(pid: int) -> None:
+    """A CPU for each thread that computes: the first and the latest. ZeroMQ's may use any."""
+    with suppress(OSError):
+        first, *others = sorted(os.sched_getaffinity(pid))
+        tasks = [
+            int(task.name)
+            for task in Path(f"/proc/{pid}/task").iterdir()
+            if not (task / "comm").read_text().startswith("ZMQ") and task.name != str(pid)
+        ]
+        if len(tasks) >= len(others):
+            for task, cpu in zip([pid, *sorted(tasks)[::-1]], [first, *others], strict=False):
+                os.sched_setaffinity(task, {cpu})
 
 
 def _free_port() -> int:

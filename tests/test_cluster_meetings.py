@@ -2,14 +2,16 @@
 
 import numpy as np
 import pytest
-from clusters import CPU_ONLY, SMALL, engine_on
+from clusters import CPU_ONLY, PROMPT, SMALL, engine_on, lone_reply, reply
 from engines import random_prompt, request_for, run_together
 from graphs import worst_row_error
 from msgspec.structs import replace
 from variants_vulkan import assert_nothing_invalid, require_vulkan
 from workers import running_workers
 
+from dllama.cluster.root import Root
 from dllama.formats.synthetic import random_checkpoint
+from dllama.node.devices import Devices, list_gpus
 from dllama.node.node import Node
 
 WIDE = replace(SMALL, dim=512, layers=2)  # enough for three nodes to scatter a lane
@@ -59,6 +61,31 @@ def test_lanes_on_a_node_with_a_gpu(workers):
 
     assert worst_row_error(logits(workers[:1], accelerator="1/8"), logits([])) < 1e-4
     assert_nothing_invalid()
+
+
+@pytest.mark.slow
+def test_a_node_with_two_gpus_and_a_worker(workers, monkeypatch):
+    require_vulkan()
+    twice = (list_gpus("vulkan")[0],) * 2
+    with engine_on([]) as engine:
+        expected = list(reply(engine, PROMPT[:8]))
+    monkeypatch.setattr(Devices, "find", lambda options: Devices(options, twice, demanded=True))
+    with engine_on(workers[:1], accelerator="2/3") as engine:
+        assert len(engine.runner.holdings["root"]) == 3
+        assert list(reply(engine, PROMPT[:8])) == expected
+    assert_nothing_invalid()
+
+
+def test_a_pipeline_starts_on_a_prompts_next_chunk_before_the_last_is_done(workers, monkeypatch):
+    events = []
+    for owner, name in ((Node, "run"), (Root, "_finish_oldest")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, m=method: (events.append(m.__name__), m(*a))[1])
+    expected = lone_reply()
+    with engine_on(workers, split="pipeline") as engine:
+        events.clear()
+        assert list(reply(engine)) == expected
+    assert events.index("_finish_oldest") >= 3  # a chunk for each stage is under way
 
 
 def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, monkeypatch):
