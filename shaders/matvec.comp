@@ -131,14 +131,16 @@ void share_sums(uint lane, uint slice) {
 }
 
 float join_slices(uint slot, uint lane) {
-    vec3 total = vec3(0.0);  // of the first tile, the last tile and the squares
+    vec2 total = vec2(0.0);  // of the first tile and the last
     [[unroll]] for (uint slice = 0; slice < SLICES; slice++) {
-        const uint at = slice * BATCH + slot;
-        total.x += slice_sums[at * TILES * TILE_ROWS + lane];
-        total.y += slice_sums[(at * TILES + TILES - 1) * TILE_ROWS + lane];
-        total.z += slice_squares[at];
+        const uint at = (slice * BATCH + slot) * TILES * TILE_ROWS + lane;
+        total += vec2(slice_sums[at], slice_sums[at + (TILES - 1) * TILE_ROWS]);
     }
-    if (inverse_width != 0.0) total.xy *= inversesqrt(total.z * inverse_width + eps);
+    if (inverse_width != 0.0) {
+        float all_squares = 0.0;
+        [[unroll]] for (uint i = 0; i < SLICES; i++) all_squares += slice_squares[i * BATCH + slot];
+        total *= inversesqrt(all_squares * inverse_width + eps);
+    }
     return GATED ? activate(total.x) * total.y : total.x;
 }
 

@@ -9,37 +9,50 @@ const uint FLOAT_UNIT_SIZE = 9, INT8_UNIT_SIZE = 3;  // in uvec4s
 
 layout(binding = 3) writeonly buffer NextOperand { uint next_words[]; };
 
-shared vec2 staged[gl_WorkGroupSize.x];
+shared vec2 staged[gl_WorkGroupSize.x];  // each value, and its square before the norm
+shared vec2 staged_quads[gl_WorkGroupSize.x / 4];  // peaks and sums of squares
+shared float staged_totals[gl_WorkGroupSize.x / 4];  // sums of codes
 
 // The whole workgroup calls this. Each run of 32 invocations brings one unit, or the unit NONE.
+// The next kernel waits for it, so it works in stages, each a short chain of instructions.
 void write_operand(uint kind, uint unit, float value, float norm_weight) {
-    const uint lane = gl_LocalInvocationIndex % UNIT, first = gl_LocalInvocationIndex - lane;
+    const uint lane = gl_LocalInvocationIndex % UNIT, first_quad = gl_LocalInvocationIndex / UNIT * 8;
     const uint size = kind == FLOAT_OPERAND ? FLOAT_UNIT_SIZE : INT8_UNIT_SIZE;
-    const uint start = 4 * size * unit, summary = start + 4 * (size - 1);
-    staged[first + lane] = vec2(value * norm_weight, value * value);
+    const uint start = 4 * size * unit, summary = start + 4 * (size - 1), quad = first_quad + lane;
+    const bool has_quad = unit != NONE && lane < 8;
+    staged[gl_LocalInvocationIndex] = vec2(value * norm_weight, value * value);
+    if (kind == FLOAT_OPERAND && unit != NONE) {
+        next_words[start + lane] = floatBitsToUint(value * norm_weight);
+    }
     barrier();
-    if (unit == NONE) return;
-    if (kind == FLOAT_OPERAND) next_words[start + lane] = floatBitsToUint(value * norm_weight);
-    if (lane >= 2) return;
 
-    float peak = 0.0, squares = 0.0;
-    [[unroll]] for (uint i = 0; i < UNIT; i++) {
-        peak = max(peak, abs(staged[first + i].x));
-        squares += staged[first + i].y;
+    vec4 values = vec4(0.0), squares;
+    if (has_quad) {
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            values[i] = staged[4 * quad + i].x, squares[i] = staged[4 * quad + i].y;
+        }
+        staged_quads[quad] = vec2(largest(abs(values)), sum(squares));
     }
-    // max() drops a NaN and int8 cannot hold one, so the scale carries it on.
-    const float scale = isnan(squares) ? squares : max(peak / 127.0, 1e-30);
-    next_words[summary + 2 * lane] = floatBitsToUint(lane == 0 ? scale : squares);
-    if (kind == FLOAT_OPERAND) return;
+    barrier();
 
-    const float inverse = 1.0 / scale;
-    vec4 total = vec4(0.0);
-    [[unroll]] for (uint word = 0; word < 4; word++) {
-        const uint at = first + 16 * lane + 4 * word;
-        const vec4 values = vec4(staged[at].x, staged[at + 1].x, staged[at + 2].x, staged[at + 3].x);
-        const vec4 codes = roundEven(values * inverse);
-        next_words[start + 4 * lane + word] = pack_bytes(ivec4(codes));
-        total += codes;
+    float scale = 0.0, all_squares = 0.0;
+    if (has_quad) {
+        float peak = 0.0;
+        [[unroll]] for (uint i = 0; i < 8; i++) {
+            peak = max(peak, staged_quads[first_quad + i].x);
+            all_squares += staged_quads[first_quad + i].y;
+        }
+        // max() drops a NaN and int8 cannot hold one, so the scale carries it on.
+        scale = isnan(all_squares) ? all_squares : max(peak / 127.0, 1e-30);
+        const vec4 codes = roundEven(values * (1.0 / scale));
+        if (kind == INT8_CODES) next_words[start + lane] = pack_bytes(ivec4(codes));
+        staged_totals[quad] = sum(codes);
     }
-    next_words[summary + 2 * lane + 1] = floatBitsToUint(sum(total) * scale);
+    barrier();
+
+    if (unit == NONE || lane >= 2) return;
+    float total = 0.0;
+    [[unroll]] for (uint i = 0; i < 4; i++) total += staged_totals[first_quad + 4 * lane + i];
+    next_words[summary + 2 * lane] = floatBitsToUint(lane == 0 ? scale : all_squares);
+    next_words[summary + 2 * lane + 1] = floatBitsToUint(total * scale);
 }

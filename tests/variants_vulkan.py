@@ -38,7 +38,7 @@ def validated_program(tier, graph, **tuning):
         pytest.skip(f"{gpu.name} has no {tier} tier")
     from dataclasses import replace
 
-    from dllama.backends.vulkan.adapter import find_adapter
+    from dllama.backends.vulkan.adapter import MatrixShape, find_adapter
     from dllama.backends.vulkan.program import VulkanProgram
     from dllama.backends.vulkan.tuning import Tuning
 
@@ -47,6 +47,8 @@ def validated_program(tier, graph, **tuning):
             super().close()
             assert_nothing_invalid()
 
+    if shape := tuning.get("matrix_shape"):
+        tuning["matrix_shape"] = MatrixShape(*shape)
     tuned = replace(Tuning.of(find_adapter(gpu.index), tier), **tuning)
     return Validated(graph, gpu.index, tier, tuned)
 

@@ -189,7 +189,8 @@ def multiply(script: Script, product: Product) -> None:
 
     channels = product.channels or range(matrix.channels)
     channel_work = 2 * batches * batch * matrix.columns * (1 + matrix.gated)
-    for window, weights in matrix.windows(channels, script.tuning.work_limit // channel_work):
+    most = min(script.tuning.work_limit // channel_work, script.tuning.group_limit * height)
+    for window, weights in matrix.windows(channels, most):
         script.run(
             chosen,
             (batches, ceil_div(len(window), height), 1),

@@ -9,7 +9,7 @@ from dllama.backends.vulkan.commands import Recording, Runner
 from dllama.backends.vulkan.device import open_device
 from dllama.backends.vulkan.kv_cache import KvCache
 from dllama.backends.vulkan.lowering import Ports, lower
-from dllama.backends.vulkan.memory import Memory
+from dllama.backends.vulkan.memory import Memory, Region
 from dllama.backends.vulkan.script import Script
 from dllama.backends.vulkan.step_data import Bucket, StepLayout, StepWriter, Turns, run_starts
 from dllama.backends.vulkan.tuning import Tuning, power_above
@@ -57,6 +57,7 @@ class VulkanProgram:
         self._turns = {op.rope: Turns(op.rope) for op in attends}
         self._attention_shapes = list({(op.group, op.head_dim): op for op in attends}.values())
         self._replays: dict[Bucket, dict[tuple[int, bool], _Replay]] = {}
+        self._reads: dict[Region, Recording] = {}
         self._writers: dict[tuple[int, int], StepWriter] = {}
         self._seconds: dict[str, float] = defaultdict(float)
         self._profiling = False
@@ -134,17 +135,11 @@ class VulkanProgram:
         return Candidates(ids, words[:, count:-2], words[:, -2], words[:, -1])
 
     def logits(self) -> Floats:
+        self._runner.wait()
         pieces = self._replay.head.logits if self._replay.head else []
         logits = np.empty((self._wanted, pieces[-1][0].stop if pieces else 0), np.float32)
         for ids, region in pieces:
-            # Nothing recorded names this buffer, so it may move.
-            landing = self._memory.scratch("logits", self._wanted * len(ids), on_host=True)
-            self._memory.settle()
-            self._runner.start_copies([(region.buffer, landing.buffer, [(0, 0, landing.size)])])
-            self._runner.wait()
-            logits[:, ids.start : ids.stop] = (
-                landing.mapped().view(np.float32).reshape(-1, len(ids))
-            )
+            logits[:, ids.start : ids.stop] = self._read(region, len(ids))[: self._wanted]
         return logits
 
     def profile(self, enabled: bool) -> dict[str, float]:
@@ -196,6 +191,18 @@ class VulkanProgram:
         self._replays.setdefault(self._bucket, {})[segment, sends_step] = replay
         return replay
 
+    def _read(self, region: Region, width: int) -> Floats:
+        landing = self._memory.scratch("logits", region.size // 4, on_host=True)
+        if self._memory.will_move():
+            self._drop_reads()  # nothing else names this buffer
+        self._memory.settle()
+        if region not in self._reads:
+            self._reads[region] = copy = Recording(self._device)
+            copy.record_copies([(region.buffer, landing.buffer, [(0, 0, region.size)])])
+        self._runner.start(self._reads[region])
+        self._runner.wait()
+        return landing.mapped().view(np.float32).reshape(-1, width)
+
     def _finish(self) -> None:
         self._runner.wait()
         if self._profiling:
@@ -210,8 +217,13 @@ class VulkanProgram:
     def _forget(self) -> None:
         """Drops all that names a buffer."""
         self._writers.clear()
+        self._drop_reads()
         for bucket in list(self._replays):
             self._drop(bucket)
+
+    def _drop_reads(self) -> None:
+        while self._reads:
+            self._reads.popitem()[1].free()
 
     def _drop(self, bucket: Bucket) -> None:
         for replay in self._replays.pop(bucket).values():

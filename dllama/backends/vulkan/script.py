@@ -9,6 +9,7 @@ from dllama.backends.vulkan.pipelines import Kernel, kernel
 from dllama.backends.vulkan.step_data import ROWS_AT, Bucket, StepLayout
 from dllama.backends.vulkan.tuning import Tuning
 from dllama.backends.vulkan.weights import Weights
+from dllama.errors import DllamaError
 from dllama.graph.ops import Graph, Norm
 
 
@@ -45,6 +46,10 @@ class Script:
         operations: int = 0,
         **arguments: float,
     ) -> None:
+        if max(groups) > self.tuning.group_limit:
+            raise DllamaError(
+                f"{self.label} needs {max(groups)} workgroups: more than the GPU runs"
+            )
         buffers = {"step": self.step_region(), "vectors": self.weights.vectors} | buffers
         self.dispatches.append(Dispatch(self.label, what, groups, buffers, arguments, operations))
 

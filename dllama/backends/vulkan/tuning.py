@@ -13,6 +13,9 @@ from dllama.graph.step import MAX_STEP_ROWS
 
 _LARGEST_BINDING = 1 << 30  # every device can allocate this much at once
 _SMALL_SHARED_BYTES = 16 << 10
+_STAGED_BYTES = 11  # of shared memory that operand.glsl takes for an invocation
+_WIDE_UNITS = ("f16", "bf16", "q5_k", "q6_k")  # formats whose unit is four or five loads
+_LARGE_TILE = 128
 _SHORT_PAGES = 8  # one core reads this many sooner than a second dispatch could merge parts
 # Operations in one submission: a fraction of a second, so that no watchdog fires.
 _WORK_LIMITS = {"discrete": 200 * 10**9, "integrated": 40 * 10**9, "software": 10**9}
@@ -62,8 +65,11 @@ class MatmulTile(NamedTuple):
 # Largest first. Small tiles take more columns at a time, since few of them run side by side.
 MATMUL_TILES = [
     MatmulTile(128, 128, 2, 2, 4, 1),
+    MatmulTile(128, 192, 2, 2, 6, 1),
+    MatmulTile(64, 128, 2, 2, 4, 1),
     MatmulTile(64, 64, 4, 2, 2, 2),
     MatmulTile(64, 64, 2, 2, 2, 1),
+    MatmulTile(32, 128, 2, 1, 4, 2),
     MatmulTile(32, 64, 4, 1, 2, 4),
     MatmulTile(32, 64, 2, 2, 4, 1),
     MatmulTile(32, 32, 8, 1, 1, 8),
@@ -87,6 +93,7 @@ class Tuning:
     max_threads: int
     shared_bytes: int
     binding_limit: int
+    group_limit: int  # workgroups along an axis
     work_limit: int
     spare_bytes: int  # that the KV cache may take before it needs them
     modest: bool  # few registers, or a slow compiler: small kernels, and few variants of each
@@ -106,6 +113,7 @@ class Tuning:
             ),
             shared_bytes=limits.maxComputeSharedMemorySize,
             binding_limit=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
+            group_limit=min(limits.maxComputeWorkGroupCount),
             work_limit=_WORK_LIMITS["software" if modest else adapter.kind],
             spare_bytes=adapter.memory_bytes // 64 if adapter.kind == "discrete" else 0,
             modest=modest,
@@ -130,19 +138,29 @@ class Tuning:
         return min(self.row_bucket(rows), 4 if self.modest else 8)
 
     def matvec_shape(self, matrix: Matrix, batch: int, groups: int) -> MatvecShape:
-        """Keeps enough loads under way to fill the memory bus."""
+        """Keeps enough loads under way to fill the memory bus, within the registers."""
         tiles, layout = 1 + matrix.gated, matrix.layout
-        room = (self.shared_bytes - 64) // (4 * batch * (tiles * TILE_ROWS + 1) + 8 * TILE_ROWS)
-        most = min(room, self.max_threads // TILE_ROWS // (tiles if batch <= 2 else 2))
+        slice_bytes = 4 * batch * (tiles * TILE_ROWS + 1) + _STAGED_BYTES * TILE_ROWS
+        most = min(
+            (self.shared_bytes - 64) // slice_bytes,
+            self.max_threads // TILE_ROWS // (tiles if batch <= 2 else 2),
+        )
         if self.modest:
             return MatvecShape(min(most, 4), 1, 1, False)
-        # Two runs must fit the registers, and a unit of a K-quant brings its neighbour's bytes too.
         light = layout.block_units == 1 and layout.wide_pieces <= 2
-        run = math.gcd(2 if light and batch * tiles * layout.wide_pieces <= 2 else 1, matrix.units)
-        rows = 1 if batch <= 2 or layout.wide_pieces == 8 else (4 if light else 2) // tiles
-        slices = min(most, max(8 // rows, power_below(self.cores * 32 // groups)))
+        run, rows, ahead, teams_per_core = 1, 1, True, 32
+        if batch > 2:
+            rows = (
+                1 if layout.format == "f32" else (2 if layout.format in _WIDE_UNITS else 4) // tiles
+            )
+            ahead, teams_per_core = False, 16
+        elif layout.block_units > 1 and layout.format != "q6_k":
+            run, ahead = 4 // batch, False  # adjacent units share most of their bytes
+        elif light and batch * tiles * layout.wide_pieces <= 2:
+            run = math.gcd(2, matrix.units)
+        slices = max(8 if batch <= 2 else 4, power_below(self.cores * teams_per_core // groups))
         turns = ceil_div(matrix.units // run, rows)
-        return MatvecShape(_even_share(turns, slices), run, rows, batch <= 2)
+        return MatvecShape(_even_share(turns, min(slices, most)), run, rows, ahead)
 
     def matmul_tile(self, matrix: Matrix, rows: int, batches: int | None = None) -> MatmulTile:
         """The largest tile that keeps most cores busy. With `batches`, one of exactly `rows`."""
@@ -156,7 +174,14 @@ class Tuning:
             height = matrix.channels * (1 + matrix.gated)
             return ceil_div(height, tile.height) * (batches or rows // tile.batch)
 
-        return max(tiles, key=lambda tile: min(groups(tile), self.cores * 3 // 4))
+        def duration(tile: MatmulTile) -> int:
+            return ceil_div(groups(tile), self.cores) * tile.height
+
+        busy = max(tiles, key=lambda tile: min(groups(tile), self.cores * 3 // 4))
+        if busy.batch < _LARGE_TILE:
+            return busy
+        # A core holds one large tile at a time, so a half-empty last round costs a whole one.
+        return min((tile for tile in tiles if tile.batch == busy.batch), key=duration)
 
     def matmul_tiles(self, gated: bool) -> list[MatmulTile]:
         shape = self.matrix_shape
