@@ -9,9 +9,9 @@ const uint FLOAT_UNIT_SIZE = 9, INT8_UNIT_SIZE = 3;  // in uvec4s
 
 layout(binding = 3) writeonly buffer NextOperand { uint next_words[]; };
 
-shared vec2 staged[gl_WorkGroupSize.x];  // each value, and its square before the norm
-shared vec2 staged_quads[gl_WorkGroupSize.x / 4];  // peaks and sums of squares
-shared float staged_totals[gl_WorkGroupSize.x / 4];  // sums of codes
+// Each value, and its square before the norm. A quad's first place then gets its peak and sum of
+// squares, and its second the sum of its codes.
+shared vec2 staged[gl_WorkGroupSize.x];
 
 // The whole workgroup calls this. Each run of 32 invocations brings one unit, or the unit NONE.
 // The next kernel waits for it, so it works in stages, each a short chain of instructions.
@@ -31,7 +31,7 @@ void write_operand(uint kind, uint unit, float value, float norm_weight) {
         [[unroll]] for (uint i = 0; i < 4; i++) {
             values[i] = staged[4 * quad + i].x, squares[i] = staged[4 * quad + i].y;
         }
-        staged_quads[quad] = vec2(largest(abs(values)), sum(squares));
+        staged[4 * quad] = vec2(largest(abs(values)), sum(squares));
     }
     barrier();
 
@@ -39,20 +39,20 @@ void write_operand(uint kind, uint unit, float value, float norm_weight) {
     if (has_quad) {
         float peak = 0.0;
         [[unroll]] for (uint i = 0; i < 8; i++) {
-            peak = max(peak, staged_quads[first_quad + i].x);
-            all_squares += staged_quads[first_quad + i].y;
+            peak = max(peak, staged[4 * (first_quad + i)].x);
+            all_squares += staged[4 * (first_quad + i)].y;
         }
         // max() drops a NaN and int8 cannot hold one, so the scale carries it on.
         scale = isnan(all_squares) ? all_squares : max(peak / 127.0, 1e-30);
         const vec4 codes = roundEven(values * (1.0 / scale));
         if (kind == INT8_CODES) next_words[start + lane] = pack_bytes(ivec4(codes));
-        staged_totals[quad] = sum(codes);
+        staged[4 * quad + 1].x = sum(codes);
     }
     barrier();
 
     if (unit == NONE || lane >= 2) return;
     float total = 0.0;
-    [[unroll]] for (uint i = 0; i < 4; i++) total += staged_totals[first_quad + 4 * lane + i];
+    [[unroll]] for (uint i = 0; i < 4; i++) total += staged[4 * (first_quad + 4 * lane + i) + 1].x;
     next_words[summary + 2 * lane] = floatBitsToUint(lane == 0 ? scale : all_squares);
     next_words[summary + 2 * lane + 1] = floatBitsToUint(total * scale);
 }

@@ -13,7 +13,7 @@ from dllama.graph.step import MAX_STEP_ROWS
 
 _LARGEST_BINDING = 1 << 30  # every device can allocate this much at once
 _SMALL_SHARED_BYTES = 16 << 10
-_STAGED_BYTES = 11  # of shared memory that operand.glsl takes for an invocation
+_STAGED_BYTES = 8  # of shared memory that operand.glsl takes for an invocation
 _WIDE_UNITS = ("f16", "bf16", "q5_k", "q6_k")  # formats whose unit is four or five loads
 _LARGE_TILE = 128
 _SHORT_PAGES = 8  # one core reads this many sooner than a second dispatch could merge parts
@@ -177,7 +177,7 @@ class Tuning:
         def duration(tile: MatmulTile) -> int:
             return ceil_div(groups(tile), self.cores) * tile.height
 
-        busy = max(tiles, key=lambda tile: min(groups(tile), self.cores * 3 // 4))
+        busy = max(tiles, key=lambda tile: min(groups(tile), self.cores * 2 // 3))
         if busy.batch < _LARGE_TILE:
             return busy
         # A core holds one large tile at a time, so a half-empty last round costs a whole one.
