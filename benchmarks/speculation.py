@@ -2,9 +2,11 @@
 
 import argparse
 import json
-import statistics
 import subprocess
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import Any
 
 from benchmarks.programs import DLLAMA, print_header, print_row
@@ -30,13 +32,27 @@ PROMPTS = {
 }
 
 
-def reply(engine: Engine, prompt: str, args: argparse.Namespace) -> Continuation:
+_TURN_TOKENS = 8
+
+
+def request_for(engine: Engine, prompt: str, args: argparse.Namespace) -> Continuation:
     ids = ChatTemplate(engine.tokenizer).encode([{"role": "user", "content": PROMPTS[prompt]}])
     sampling = Sampling(temperature=args.temperature, seed=1)
-    request = engine.continuation(ids, sampling, args.decode, ignore_eos=False)
-    for _ in engine.tokens(request):
-        pass
-    return request
+    return engine.continuation(ids, sampling, args.decode, ignore_eos=False)
+
+
+def race(engines: Sequence[Engine], requests: Sequence[Continuation]) -> list[float]:
+    """Tokens/s after the first token. Short turns make a noisy machine slow all engines alike."""
+    streams = [engine.tokens(request) for engine, request in zip(engines, requests, strict=True)]
+    for stream in streams:
+        next(stream)
+    seconds = [0.0] * len(streams)
+    for _ in range(0, requests[0].max_tokens or 0, _TURN_TOKENS):
+        for index, stream in enumerate(streams):
+            started = time.perf_counter()
+            list(islice(stream, _TURN_TOKENS))
+            seconds[index] += time.perf_counter() - started
+    return [(r.generated - 1) / own for r, own in zip(requests, seconds, strict=True)]
 
 
 def start_engine(stack: ExitStack, args: argparse.Namespace, **flags: Any) -> Engine:
@@ -67,7 +83,6 @@ def main() -> None:
     add("--accelerator", default="0")
     add("--temperature", type=float, default=0)
     add("-n", "--decode", type=int, default=128, help="the most tokens in a reply")
-    add("-r", "--repeats", type=int, default=3, help="turns for each engine; the median counts")
     args = parser.parse_args()
 
     print_header("Prompt", "Tokens", "Plain", "Speculating", "Ratio", "Right guesses", "Same text")
@@ -75,9 +90,8 @@ def main() -> None:
         guessing = {"draft_model": args.draft_model, "speculate": not args.draft_model}
         engines = start_engine(stack, args), start_engine(stack, args, **guessing)
         for prompt in args.prompts:
-            rounds = [[reply(e, prompt, args) for e in engines] for _ in range(args.repeats)]
-            slow, fast = (statistics.median(r[i].decode_tps for r in rounds) for i in (0, 1))
-            plain, guessed = rounds[-1]
+            plain, guessed = requests = [request_for(engine, prompt, args) for engine in engines]
+            slow, fast = race(engines, requests)
             print_row(
                 *(prompt, guessed.generated, f"{slow:.1f}", f"{fast:.1f}", f"{fast / slow:.2f}×"),
                 f"{guessed.accepted} of {guessed.drafted}",

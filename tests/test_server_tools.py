@@ -2,20 +2,27 @@
 
 import itertools
 import json
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
 import msgspec
 import pytest
+from engines import run_together
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vocabularies import FIXTURES
 
+from dllama.engine.engine import Engine
+from dllama.engine.options import Options
+from dllama.engine.sampling import Sampling
+from dllama.engine.setup import open_model
 from dllama.server.conversation import Conversations
 from dllama.server.grammars import Calls, json_rule, reply_grammar
 from dllama.server.guidance import Guidance
+from dllama.server.intake import Intake
 from dllama.server.parser import ReplyParser
-from dllama.server.schema import Function, Message, ResponseFormat
+from dllama.server.schema import ChatBody, Function, Message, ResponseFormat
 from dllama.server.tool_styles import ToolStyle, native_style
 from dllama.text.build import build_tokenizer, folder_vocabulary
 
@@ -249,3 +256,38 @@ def test_a_template_that_refuses_a_system_turn_gets_it_from_the_user():
     )
     messages = [{"role": "system", "content": "Be brief."}, HISTORY[0]]
     assert prompt_of(source, messages, []) == "Be brief.\n\nGo;"
+
+
+@pytest.mark.parametrize(
+    ("style", "signs"),
+    [
+        (HERMES, "<tool_call>"),
+        (LLAMA3, 'ipython "parameters"'),
+        (MISTRAL, "[TOOL_CALLS]"),
+        (NAMED, "[TOOL_CALLS] [ARGS]"),
+    ],
+)
+def test_random_weights_make_a_valid_call_whose_opener_is_a_control_token(style, signs):
+    vocabulary = tokenizer_with(f"{{# tools {signs} #}}Go").vocabulary
+    opener = max({*vocabulary.control.values()} - {*vocabulary.end_ids, vocabulary.bos_id})
+    tokens = [style.opener if i == opener else text for i, text in enumerate(vocabulary.tokens)]
+    tokenizer = build_tokenizer(replace(vocabulary, tokens=tokens))
+    options = Options(accelerator="0", nthreads=1, speculate=True)
+    checkpoint = open_model(str(FIXTURES / "llama" / "model.gguf"), options)
+    schema = {"properties": {"a": {"const": "é"}}, "required": ["a"]}
+    tool = {"function": {"name": "f", "parameters": schema}}
+    asked = {"messages": HISTORY[:1], "tools": [tool], "tool_choice": tool, "n": 4, "seed": 1}
+    body = msgspec.convert(asked | {"logit_bias": {opener: 100}}, ChatBody)
+
+    with closing(Engine(replace(checkpoint, load_tokenizer=lambda: tokenizer), options)) as engine:
+        intake = Intake(engine, Conversations(tokenizer, None), Sampling(), None, False)
+        exchange = intake.chat(body)
+        replies = run_together(engine, [choice.request for choice in exchange.choices])
+    assert all(opener in reply for reply in replies)
+    for choice in exchange.whole([choice.read() for choice in exchange.choices])["choices"]:
+        (call,) = choice["message"]["tool_calls"]
+        assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+        assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+            "f",
+            {"a": "é"},
+        )

@@ -3,7 +3,8 @@ import { byId, element } from "./dom.js";
 
 const POLL_MS = 1000;
 const DEADLINE_MS = 5000;
-const CHART = { seconds: 120, height: 60 }; // the SVG's viewBox
+const CHART = { width: 120, height: 60 }; // the SVG's viewBox
+const SHORTEST_CHART_SECONDS = 20;
 
 const percent = (share) => `${Math.round(100 * share)}%`;
 const weightsOf = (devices) => devices.reduce((sum, device) => sum + device.weight_bytes, 0);
@@ -43,12 +44,13 @@ function drawSpeeds(speeds) {
   const peak = Math.max(10, ...speeds.map(([, speed]) => speed));
   const step = 10 ** Math.floor(Math.log10(peak)) / 2;
   const top = Math.ceil((peak * 1.05) / step) * step;
-  const points = speeds
-    .filter(([age]) => age >= -CHART.seconds)
-    .map(([age, speed]) => [CHART.seconds + age, CHART.height * (1 - speed / top)]);
-  const line = points.length ? `M${points.join("L")}H${CHART.seconds}` : "";
+  const seconds = Math.max(SHORTEST_CHART_SECONDS, ...speeds.map(([age]) => -age));
+  const points = speeds.map(([age, speed]) =>
+    [CHART.width * (1 + age / seconds), CHART.height * (1 - speed / top)]);
+  const line = points.length ? `M${points.join("L")}H${CHART.width}` : "";
   byId("chart-line").setAttribute("d", line);
   byId("chart-area").setAttribute("d", line && `${line}V${CHART.height}H${points[0][0]}Z`);
+  byId("chart-start").textContent = `${Math.round(seconds)} s ago`;
   byId("chart-top").textContent = top.toLocaleString("en");
   const latest = speeds.at(-1)?.[1] ?? 0;
   byId("speed").textContent = latest.toFixed(latest > 0 && latest < 100 ? 1 : 0);
