@@ -74,11 +74,12 @@ class Row:
                 if (started := time.monotonic()) + took[phase] > deadline:
                     continue
                 tps = own.time(phase, tokens)
+                _note(f"{phase}: {tps:.2f} tokens/s {own.note}")
                 with rig.rivals_paused():
                     alone = one.time(phase, tokens)
                 self._pairs[phase].append((tps, alone))
                 took[phase] = time.monotonic() - started
-                _note(f"{phase}: {tps:.2f} / {alone:.2f} = {tps / alone:.2f} {own.note}")
+                _note(f"  one node: {alone:.2f}, ratio {tps / alone:.2f}")
 
     def cells(self) -> list[str]:
         setup, way = self.setup, self.setup.way

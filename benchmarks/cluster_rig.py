@@ -134,7 +134,8 @@ class Rig(ExitStack):
     def _address(self, node: int, server: subprocess.Popen[str]) -> str:
         port = _listening_port(server)
         if node and self._network.delay_ms:
-            return self.enter_context(Relay(port, self._network.delay_ms / 1000)).address
+            with _real_time():  # a wire does not wait for a core
+                return self.enter_context(Relay(port, self._network.delay_ms / 1000)).address
         return f"{self._ips[node]}:{port}"
 
 
@@ -198,6 +199,17 @@ def _pin_threads(pid: int) -> None:
         if len(tasks) >= len(others):
             for task, cpu in zip([pid, *sorted(tasks)[::-1]], [first, *others], strict=False):
                 os.sched_setaffinity(task, {cpu})
+
+
+@contextmanager
+def _real_time() -> Iterator[None]:
+    """Threads that start meanwhile run before all ordinary ones, where that is allowed."""
+    with suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _free_port() -> int:

@@ -22,6 +22,7 @@ from dllama.cluster.keys import new_key
 from dllama.engine.setup import cluster_options
 from dllama.errors import UsageError
 from dllama.formats.write import write_gguf
+from dllama.node.node import Node
 
 CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.toml"))
 TINY = ("--model", TinyModel("llama").path, "--nthreads", 1, *CPU_ONLY)
@@ -71,6 +72,13 @@ def test_auto_spreads_a_model_that_no_node_holds_and_remembers_how(workers):
     remembered = list(storage.cache_folder("plans").iterdir())
     with engine_on(workers[::-1], HEAVY_MODEL, **flags):
         assert list(storage.cache_folder("plans").iterdir()) == remembered
+
+
+def test_the_probe_computes_all_the_rows_that_it_counts(monkeypatch):
+    steps, run = [], Node.run
+    monkeypatch.setattr(Node, "run", lambda node, *a: (steps.append(a[0]), run(node, *a))[1])
+    main.run([*map(str, ("plan", *TINY))])
+    assert {(len(step.positions), len(step.wanted)) for step in steps} == {(1, 1), (32, 32)}
 
 
 def test_a_model_that_cannot_fit_is_refused_before_any_upload(workers, monkeypatch):

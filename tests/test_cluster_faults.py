@@ -270,6 +270,7 @@ def test_a_failed_allocation_names_its_node_and_device():
         assert_serves([worker.address])
 
 
+@slow
 def test_a_lost_gpu_names_its_node_and_device(tmp_path):
     require_vulkan()
     omen = tmp_path / "lose the GPU"

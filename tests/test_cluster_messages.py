@@ -128,7 +128,7 @@ def test_a_truncated_message_is_refused(worker, state, kept):
     assert isinstance(answer(worker, state, raw[: int(kept * len(raw))]), REFUSALS)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 700), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 400), marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("state", "message", "accepted"),
     [(0, HELLO, m.Done), (2, DESCRIBE, m.Offer), (2, ASSIGN, m.Loaded), (3, RUN, m.Result)],

@@ -57,7 +57,8 @@ def test_each_node_makes_the_prediction_faster():
 
 
 def test_a_slower_node_gets_a_smaller_share():
-    assert choose([1, 1 / 3]) == Plan("tensor", (pytest.approx(0.75), pytest.approx(0.25)))
+    plan = choose([1, 1 / 3])
+    assert (plan.split, plan.shares) == ("tensor", pytest.approx((0.8, 0.2), abs=0.005))
 
 
 def test_a_slow_link_brings_a_pipeline():

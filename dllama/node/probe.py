@@ -28,7 +28,7 @@ _BYTES = 256 << 20  # past the caches of nearly every CPU and GPU
 _EMULATED_BYTES = 4 << 20  # a software GPU would take minutes over more
 _GRANULE = 256  # channels: whole blocks in every format
 _PREFILL_ROWS = 32
-_SECONDS = 0.1
+_SECONDS, _WINDOWS = 0.1, 3
 
 
 def miniature(devices: Devices, spec: ModelSpec) -> ModelSpec:
@@ -67,15 +67,18 @@ def decode_seconds(devices: Devices, small: ModelSpec) -> float:
 
 
 def measure_speed(devices: Devices, spec: ModelSpec) -> Speed:
-    """Of means: time that is lost to other programs just now is real."""
+    """The middle window's mean: time that is lost steadily is real, but a passing stall is not."""
     small = miniature(devices, spec)
     cost = footprint(small, whole_model(small))
     with _loaded(devices, small) as node:
         decode, prefill = (
-            statistics.fmean(_step_times(node, small, n)) for n in (1, _PREFILL_ROWS)
+            statistics.median(
+                statistics.fmean(_step_times(node, small, rows, warm=turn > 0))
+                for turn in range(_WINDOWS)
+            )
+            for rows in (1, _PREFILL_ROWS)
         )
-    prefilled = _PREFILL_ROWS * (cost.read_per_token - cost.head)
-    return Speed(cost.read_per_token / decode, prefilled / prefill)
+    return Speed(cost.read_per_token / decode, _PREFILL_ROWS * cost.read_per_token / prefill)
 
 
 @contextmanager
@@ -86,11 +89,13 @@ def _loaded(devices: Devices, small: ModelSpec) -> Iterator[Node]:
         yield node
 
 
-def _step_times(node: Node, small: ModelSpec, rows: int) -> list[float]:
+def _step_times(node: Node, small: ModelSpec, rows: int, warm: bool = False) -> list[float]:
     positions, page = np.arange(rows, dtype=np.int32), np.zeros((1, 1), np.int32)
-    step = Step(positions, positions * 0, page, page, positions[-1:], np.ones(1, np.float32))
+    # Every row is wanted: the others would skip the last layer, which is much of a miniature.
+    step = Step(positions, positions * 0, page, page, positions, np.ones(rows, np.float32))
     x = np.random.default_rng(0).standard_normal((rows, small.config.dim), np.float32)
-    node.run(step, x.copy())  # records and warms up
+    if not warm:
+        node.run(step, x.copy())  # records and warms up
     times: list[float] = []
     deadline = time.perf_counter() + _SECONDS
     while (started := time.perf_counter()) < deadline or not times:

@@ -28,6 +28,7 @@ _MEETING_SECONDS, _PEER_SECONDS, _VALUE_SECONDS = 100e-6, 50e-6, 2e-9
 _WORKER_GAIN = 1.05  # less than this over the root alone is not worth an upload
 _DECODE_LOSS = 1.15  # slower nodes never buy a quicker prompt with more than this of the reply
 _SAME_SPEED = 1.08  # a probe cannot tell closer speeds apart, and equal machines are common
+_CAUTION = 1.25  # a node of a third the speed gets a quarter of the other's share
 _MEMORY_MARGIN = 0.95  # left for the rounding of heads and layers
 _USEFUL_CONTEXT, _SMALLEST_CONTEXT = 4096, 256
 
@@ -129,6 +130,11 @@ def _levelled(speeds: Mapping[int, float]) -> dict[int, float]:
     for node in sorted(speeds, key=lambda node: -speeds[node]):
         levelled[node] = level = level if speeds[node] * _SAME_SPEED >= level else speeds[node]
     return levelled
+
+
+def _cautious(speeds: Mapping[int, float]) -> dict[int, float]:
+    """A little less for slow nodes: too much on one of them costs more than on a fast one."""
+    return {node: speed**_CAUTION for node, speed in speeds.items()}
 
 
 class Planner:
@@ -246,9 +252,7 @@ class Planner:
             node: (speed / max(decode.values())) ** 8 for node, speed in decode.items()
         }
         choices: list[tuple[Split, dict[int, float]]] = [
-            ("tensor", decode),
-            ("tensor", both),
-            ("tensor", prefill),
+            *(("tensor", _cautious(by)) for by in (decode, both, prefill)),
             ("pipeline", with_head),
             ("pipeline", fastest_first),
         ]

@@ -1,5 +1,6 @@
 """What a shard costs: memory to hold it, and bytes to read for each token."""
 
+import math
 from dataclasses import dataclass
 
 from dllama.graph.ops import Attend, Head
@@ -9,6 +10,7 @@ from dllama.models.decoder import ModelSpec, build_shard
 
 VALUE_BYTES = {"f32": 4.0, "f16": 2.0, "q80": 1.125}  # in the KV cache and on the wire
 _PLAIN_COPIES, _PACKED_COPIES = 5, 7  # of a step's residual, that its meetings keep on the host
+_STEP_COST_ROWS = 16  # reading and unpacking the weights takes as long as computing this many rows
 _PAGE_SLACK = 6 << 20  # large buffers fill whole huge pages
 
 
@@ -26,8 +28,8 @@ class Footprint:
 
 
 def pipeline_chunk(prompt_tokens: int, stages: int) -> int:
-    """Rows per prefill step: small enough to keep every stage busy, large enough for a matmul."""
-    return max(prompt_tokens // (8 * stages) // 16 * 16, 32)
+    """Rows per prefill step: it balances reading the weights again against idle stages."""
+    return max(math.isqrt(_STEP_COST_ROWS * prompt_tokens // max(stages - 1, 1)) // 16 * 16, 32)
 
 
 def footprint(spec: ModelSpec, shard: Shard) -> Footprint:
