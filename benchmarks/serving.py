@@ -48,7 +48,7 @@ def commands(model: Path, args: argparse.Namespace) -> dict[str, list[object]]:
         found["llama-server"] = [
             *(args.llama_cpp / "llama-server", "-m", model, "-t", args.threads),
             *("-ngl", 999 * args.accelerator, "-np", slots, "-c", slots * context),
-            *("-fa", args.flash_attention, "--cache-ram", 0, "--fit", "off"),
+            *("--cache-ram", 0, "--fit", "off", *args.peer_flags.split()),
         ]
     return found
 
@@ -84,7 +84,7 @@ def main() -> None:
     add("-n", "--decode", type=int, default=128, help="and in each reply")
     add("-r", "--repeats", type=int, default=3, help="turns for each server; the median counts")
     add("--warm-ups", type=int, default=1, help="turns before those")
-    add("--flash-attention", default="auto", help="llama-server's setting")
+    add("--peer-flags", default="", help="more for llama-server: --peer-flags='-fa on -kvu'")
     args = parser.parse_args()
 
     print_header("Model", "Users", "dllama", "Over the first row", "llama-server", "Ratio")

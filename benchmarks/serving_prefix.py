@@ -55,7 +55,7 @@ def main() -> None:
     add("--accelerator", default="0")
     args = parser.parse_args()
 
-    print_header("Model", "Prompt tokens", "Cached", "First token, cold", "Cached", "Sooner")
+    print_header("Model", "Prompt tokens", "Cached", "Cold", "With the cache", "Sooner")
     for model in args.models:
         measure(model, args)
 
