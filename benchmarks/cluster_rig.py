@@ -88,11 +88,11 @@ class Rig(ExitStack):
         servers, last = [], len(self._threads) - 1
         for node in range(1, last + 1):
             program = _SLOW_DLLAMA if (node, self._handicap) == (last, "slow") else DLLAMA
-            worker = "worker", "--host", self._ips[node], "--port", 0, "--insecure"
-            servers.append(
-                self._start(node, *program, *worker, "--cache-size", 0, *self._devices(node))
-            )
-        addresses = [self._address(node, server) for node, server in enumerate(servers, 1)]
+            worker = [*program, "worker", "--json", "--host", self._ips[node], "--port", 0]
+            worker += ["--insecure", "--cache-size", 0, *self._devices(node)]
+            servers.append(self._start(node, *worker, talks=True))
+        ports = [int(_answer(server)["address"].rpartition(":")[2]) for server in servers]
+        addresses = [self._address(node, port) for node, port in enumerate(ports, 1)]
         root = self._start(
             *(0, sys.executable, "-m", "benchmarks.cluster_root", *self._devices(0), *flags),
             *("--model" if isinstance(work.model, Path) else "--shape", work.model),
@@ -108,7 +108,7 @@ class Rig(ExitStack):
         for node in range(nodes if nodes > 1 else 0):
             flags = "-t", self._threads[node], "-H", self._ips[node], "-p", _free_port()
             server = self._start(node, folder / "ggml-rpc-server", *flags)
-            addresses.append(self._address(node, server))
+            addresses.append(self._address(node, _listening_port(server)))
         command = [*self._prefixes[0], folder / "llama-bench", "-m", work.model]
         command += ["-t", self._threads[0], "-r", 1, "-o", "json", "--no-warmup"]
         command += ["-p", work.tokens.get("prefill", 0), "-n", work.tokens.get("decode", 0)]
@@ -131,8 +131,7 @@ class Rig(ExitStack):
         self.callback(process.kill)
         return process
 
-    def _address(self, node: int, server: subprocess.Popen[str]) -> str:
-        port = _listening_port(server)
+    def _address(self, node: int, port: int) -> str:
         if node and self._network.delay_ms:
             with _real_time():  # a wire does not wait for a core
                 return self.enter_context(Relay(port, self._network.delay_ms / 1000)).address
@@ -149,7 +148,7 @@ class Dllama:
     @cached_property
     def plan(self) -> str:
         """Waits until it is loaded."""
-        shards = self._answer()
+        shards = _answer(self._root)
         for node in self._nodes:
             _pin_threads(node.pid)
         return _plan(shards)
@@ -157,15 +156,9 @@ class Dllama:
     def time(self, phase: str, tokens: int) -> float:
         assert self.plan
         print(phase, tokens, file=self._root.stdin, flush=True)
-        timing = self._answer()
+        timing = _answer(self._root)
         self.note = "computing " + " ".join(f"{share:.0%}" for share in timing["computing"])
         return float(timing["tps"])
-
-    def _answer(self) -> Any:
-        assert self._root.stdout
-        if not (line := self._root.stdout.readline()):
-            raise RigFailed(f"the root ended with status {self._root.wait()}")
-        return json.loads(line)
 
 
 class LlamaCpp:
@@ -185,6 +178,13 @@ class LlamaCpp:
                 raise RigFailed(str(error)) from None
             self._unread = {"prefill" if t["n_prompt"] else "decode": t["avg_ts"] for t in tests}
         return self._unread.pop(phase)
+
+
+def _answer(node: subprocess.Popen[str]) -> Any:
+    assert node.stdout
+    if not (line := node.stdout.readline()):
+        raise RigFailed(f"a node ended with status {node.wait()}")
+    return json.loads(line)
 
 
 def _pin_threads(pid: int) -> None:
@@ -218,7 +218,7 @@ def _free_port() -> int:
 
 
 def _listening_port(server: subprocess.Popen[str]) -> int:
-    """From the kernel's table of that process's namespace: not every server prints its port."""
+    """Waits until it listens, as the kernel's table of its namespace shows."""
     folder, deadline = Path(f"/proc/{server.pid}"), time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline and server.poll() is None:
         time.sleep(0.05)
