@@ -1,7 +1,7 @@
 // The table of vector routines that each instruction set fills, from the one source in kernels/.
 #pragma once
 
-#include "formats.h"
+#include "prefetch.h"
 
 enum {
     MAX_LANES = 16,
@@ -24,6 +24,8 @@ typedef struct {
 typedef struct {
     Format format;
     const uint8_t *weights;
+    bool fanned;
+    uintptr_t horizon; // this thread will read no weights past here
     int rows, columns, tokens;
     const uint8_t *x; // rows of floats or of Slices
     size_t x_stride;  // in bytes
@@ -73,7 +75,7 @@ struct Kernels {
     void (*soften)(Softmax *, int queries, int page_start, float *scores, float *out, int width);
     LogitRun (*summarize)(const float *logits, int count, float temperature);
     void (*exact_dots)(const float *x, const float *rows, int count, int width, float *out);
-    uint32_t (*read)(const uint8_t *memory, size_t bytes);
+    uint32_t (*read)(const uint8_t *memory, size_t bytes, bool fanned);
 };
 
 // A strip's rows are interleaved, so that each vector lane owns one.

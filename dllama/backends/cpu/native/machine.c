@@ -19,6 +19,7 @@ Machine *dl_open(const Kernels *kernels, int threads, bool int8) {
     machine->kernels = kernels;
     machine->threads = threads;
     machine->int8 = int8;
+    machine->fanned = gains_by_fanning();
     machine->pool = pool_open(threads);
     if (machine->pool) return machine;
     free(machine);
@@ -156,6 +157,7 @@ enum { READ_BYTES = 1 << 18 };
 typedef struct {
     const Kernels *kernels;
     uint8_t *memory;
+    bool fanned;
 } Reading;
 
 static void write_piece(const void *job, int piece, int thread) {
@@ -164,12 +166,13 @@ static void write_piece(const void *job, int piece, int thread) {
 
 static void read_piece(const void *job, int piece, int thread) {
     const Reading *reading = job;
-    volatile uint32_t seen = reading->kernels->read(reading->memory + (size_t)piece * READ_BYTES, READ_BYTES);
+    const uint8_t *memory = reading->memory + (size_t)piece * READ_BYTES;
+    volatile uint32_t seen = reading->kernels->read(memory, READ_BYTES, reading->fanned);
     (void)seen;
 }
 
 double dl_time_read(Machine *machine, uint8_t *memory, size_t bytes, int passes) {
-    Reading reading = {machine->kernels, memory};
+    Reading reading = {machine->kernels, memory, machine->fanned};
     int pieces = (int)(bytes / READ_BYTES);
     pool_run(machine->pool, write_piece, &reading, pieces);
     double best = 0;

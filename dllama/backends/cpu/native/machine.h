@@ -12,6 +12,8 @@ typedef struct {
 
 typedef struct {
     _Alignas(128) int64_t prepared_for; // the product whose input this thread has a copy of
+    int64_t streaming_for;              // the product of its last task,
+    int next_task;                      // and the task whose weights it has begun to fetch
 } ThreadState;
 
 // What a scratch area holds. One op's areas are live together; only HANDED_OVER outlives its op.
@@ -21,7 +23,7 @@ struct Machine {
     const Kernels *kernels;
     Pool *pool;
     int threads;
-    bool int8;
+    bool int8, fanned;
     int64_t products; // how many have been started
     size_t thread_bytes;
     Scratch scratch[SCRATCH_COUNT];

@@ -116,6 +116,11 @@ static void wake_all(Pool *pool) {
     pthread_mutex_unlock(&pool->mutex);
 }
 
+int pool_tasks_left(const Pool *pool, int thread) {
+    uint64_t range = atomic_load_explicit(&pool->workers[thread].range, memory_order_relaxed);
+    return is_empty(range) ? 0 : (int)((range >> 32) - (uint32_t)range);
+}
+
 void pool_run(Pool *pool, Task *task, const void *job, int count) {
     if (count <= 1 || pool->threads == 1 || is_inherited(pool)) {
         for (int index = 0; index < count; index++) task(job, index, 0);

@@ -68,15 +68,37 @@ static const uint8_t *prepared_inputs(const Job *job, int thread) {
     return own;
 }
 
-static void multiply_part(const Job *job, int part, int first_row, int rows, Batch batch,
+// A task's place among those that its thread takes in a row.
+typedef struct {
+    bool first;
+    int later;
+} Turn;
+
+static Turn take_turn(Machine *machine, int task, int thread) {
+    ThreadState *state = &machine->states[thread];
+    Turn turn = {state->streaming_for != machine->products || state->next_task != task,
+                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : INT16_MAX};
+    state->streaming_for = machine->products;
+    state->next_task = task + 1;
+    return turn;
+}
+
+static void multiply_part(const Job *job, int part, int first_row, int rows, Batch batch, Turn turn,
                           const uint8_t *prepared, float *sums) {
     const Kernels *kernels = job->machine->kernels;
     const Matrix *matrix = &job->product.parts[part];
     const Input *input = &job->inputs[part];
     size_t expert_offset = batch.expert ? batch.expert * dl_matrix_bytes(job->machine, matrix) : 0;
+    size_t stride = row_bytes(matrix->format, matrix->columns);
+    const uint8_t *weights = matrix->data + expert_offset + first_row * stride;
+    uintptr_t stop = (uintptr_t)weights + (1 + turn.later) * job->height * stride;
+    bool fanned = job->machine->fanned;
+    if (fanned && turn.first) start_fanned_run((uintptr_t)weights, stop);
     Strips strips = {
         .format = matrix->format,
-        .weights = matrix->data + expert_offset + first_row * row_bytes(matrix->format, matrix->columns),
+        .weights = weights,
+        .fanned = fanned,
+        .horizon = fanned ? round_up(stop, WINDOW_BYTES) : UINTPTR_MAX,
         .rows = rows,
         .columns = matrix->columns,
         .tokens = batch.count,
@@ -107,8 +129,9 @@ static void multiply_task(const void *argument, int task, int thread) {
 
     const uint8_t *prepared = prepared_inputs(job, thread);
     float *sums = thread_scratch(job->machine, thread), *up = sums + batch.count * TASK_ROWS;
-    multiply_part(job, part, first_row, rows, batch, prepared, sums);
-    if (p->activation) multiply_part(job, 1, first_row, rows, batch, prepared, up);
+    Turn turn = take_turn(job->machine, task, thread);
+    multiply_part(job, part, first_row, rows, batch, turn, prepared, sums);
+    if (p->activation) multiply_part(job, 1, first_row, rows, batch, turn, prepared, up);
 
     const float *bias = p->parts[part].bias;
     uint8_t *handed = job->machine->scratch[HANDED_OVER].data;

@@ -19,6 +19,12 @@ static int list_tuned(const Kernels **found) {
     return count;
 }
 
+// The Xeons that it was measured on are those with AMX.
+bool gains_by_fanning(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && edx >> 24 & 1;
+}
+
 #elif defined(__aarch64__)
 #ifdef __linux__
 #include <sys/auxv.h>
@@ -37,6 +43,10 @@ static int list_tuned(const Kernels **found) {
 
 #else
 static int list_tuned(const Kernels **found) { return 0; }
+#endif
+
+#ifndef __x86_64__
+bool gains_by_fanning(void) { return false; }
 #endif
 
 const Kernels *dl_kernels(int index) {

@@ -2,7 +2,7 @@
 // attention.
 #pragma once
 
-enum { FLOAT_TOKENS = 6, FLOAT_VECTORS = 4, FLOAT_DEPTH = 256 };
+enum { FLOAT_TOKENS = 6, FLOAT_VECTORS = 4, FLOAT_DEPTH = 256, FLOAT_AHEAD = 2048 };
 
 INLINE void float_tile(Format format, int vectors, int tokens, const FloatProduct *f, int lane, int token) {
     const int size = LAYOUTS[format].bytes;
@@ -68,7 +68,7 @@ static void multiply_floats(const Strips *s) {
             size_t bytes = row_bytes(s->format, depth) * height;
             for (int block = 0; quantized && block < depth / layout.values; block++) {
                 const uint8_t *packed = w + block * layout.bytes * STRIP;
-                prefetch(packed, STREAM_AHEAD, layout.bytes * STRIP);
+                prefetch(packed, FLOAT_AHEAD, layout.bytes * STRIP);
                 block_to_floats(s->format, packed, copy + block * layout.values * STRIP);
             }
             float_product(&(FloatProduct){
@@ -83,7 +83,7 @@ static void multiply_floats(const Strips *s) {
                 .out = s->sums + row,
                 .out_stride = TASK_ROWS,
                 .accumulate = column > 0,
-                .ahead = quantized ? 0 : STREAM_AHEAD,
+                .ahead = quantized ? 0 : FLOAT_AHEAD,
             });
             w += bytes;
         }

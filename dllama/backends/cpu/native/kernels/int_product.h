@@ -7,7 +7,6 @@ enum {
     STREAM_TOKENS = 4,  // the most tokens in a tile that unpacks
     EXPAND_FROM = 17,   // from this many tokens on, the copy pays
     EXPAND_SLICES = 16, // its length: whole blocks of any format
-    STREAM_AHEAD = 4096,
 };
 
 typedef struct {
@@ -18,14 +17,19 @@ typedef struct {
 } Expanded;
 
 typedef struct {
+    uintptr_t next, horizon; // from where, and how far
+    size_t pace;             // bytes for each slice
+    bool fanned;
+} Prefetch;
+
+typedef struct {
     const uint8_t *weights; // a strip's blocks, or Expanded slices
     const uint8_t *x;
     size_t x_stride;
     float *sums;
     int slices;
     bool accumulate;
-    uintptr_t upcoming; // it prefetches from here on,
-    int pace;           // this many bytes for each slice
+    Prefetch prefetch;
 } Tile;
 
 // With fused multiply-adds, a dot product that starts from ROUNDER_BITS is already a float.
@@ -51,15 +55,14 @@ INLINE Unpacked fetch(Format format, bool expanded, const uint8_t *block, int pa
 INLINE int slice_bytes(Format format) { return LAYOUTS[format].bytes * STRIP * SLICE / LAYOUTS[format].values; }
 
 // Step j's part of a slice's prefetches. In one burst, or into L1, they halve Zen's rate on K-quants.
-INLINE void prefetch_for_step(Format format, bool expanded, int j, uintptr_t upcoming, size_t pace) {
+INLINE void prefetch_for_step(Format format, bool expanded, int j, Prefetch ahead) {
     const int lines = expanded ? 4 : ceil_div(slice_bytes(format), CACHE_LINE);
     UNROLLED for (int line = j * lines / 8; line < (j + 1) * lines / 8; line++)
-        prefetch_to_l2(upcoming + line * (pace / lines));
+        prefetch_run(ahead.next + line * (ahead.pace / lines), !expanded && ahead.fanned);
 }
 
 INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8_t *block, int slice,
-                           const uint8_t *x, size_t x_stride, uintptr_t upcoming, size_t pace,
-                           Floats sums[][PANELS]) {
+                           const uint8_t *x, size_t x_stride, Prefetch ahead, Floats sums[][PANELS]) {
     const int steps = LAYOUTS[format].group / 4, run = dot_run(format);
     const bool is_signed = LAYOUTS[format].bits == 8;
     UNROLLED for (int group = 0; group < 8 / steps; group++) {
@@ -70,7 +73,7 @@ INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8
             UNROLLED for (int p = 0; p < PANELS; p++) dots[t][p] = dot_begin(START(t));
         UNROLLED for (int step = 0; step < steps; step++) {
             int j = group * steps + step;
-            prefetch_for_step(format, expanded, j, upcoming, pace);
+            prefetch_for_step(format, expanded, j, ahead);
             Words codes[PANELS];
             UNROLLED for (int p = 0; p < PANELS; p++)
                 codes[p] = fetch(format, expanded, block, p, slice, j).codes;
@@ -95,8 +98,8 @@ INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8
 INLINE void multiply_tile(Format format, bool expanded, int tokens, const Tile *tile) {
     const int block_slices = expanded ? 1 : LAYOUTS[format].values / SLICE;
     const int block_bytes = expanded ? (int)sizeof(Expanded) : LAYOUTS[format].bytes * STRIP;
-    const size_t pace = tokens == 1 ? slice_bytes(format) : tile->pace;
-    uintptr_t upcoming = tile->upcoming;
+    Prefetch ahead = tile->prefetch;
+    if (tokens == 1) ahead.pace = slice_bytes(format); // it is never one of several passes
     const uint8_t *block = tile->weights, *x = tile->x;
     Floats sums[MAX_TILE_TOKENS][PANELS];
     UNROLLED for (int t = 0; t < tokens; t++)
@@ -105,8 +108,8 @@ INLINE void multiply_tile(Format format, bool expanded, int tokens, const Tile *
     for (int done = 0; done < tile->slices; done += block_slices, block += block_bytes) {
 #define NEXT_SLICE \
     { \
-        multiply_slice(format, expanded, tokens, block, slice, x, tile->x_stride, upcoming, pace, sums); \
-        upcoming += pace; \
+        multiply_slice(format, expanded, tokens, block, slice, x, tile->x_stride, ahead, sums); \
+        if (expanded || ahead.next < ahead.horizon) ahead.next += ahead.pace; \
         x += sizeof(Slice); \
     }
         // Unrolling makes the unpacking's shifts constant, which only a lone token has to care about.
@@ -165,13 +168,13 @@ static void multiply_expanded(const Strips *s, const uint8_t *strip, int tokens,
         tiles->expand(strip, count, copy);
         strip += row_bytes(s->format, count * SLICE) * STRIP;
         Tile tile = {.weights = (const uint8_t *)copy, .x_stride = s->x_stride, .slices = count,
-                     .accumulate = first > 0, .upcoming = (uintptr_t)strip,
-                     .pace = ceil_div(slice_bytes(s->format), tokens / step)};
+                     .accumulate = first > 0, .prefetch.next = (uintptr_t)strip,
+                     .prefetch.pace = ceil_div(slice_bytes(s->format), tokens / step)};
         for (int token = 0; token < tokens; token += step) {
             tile.x = s->x + token * s->x_stride + first * sizeof(Slice);
             tile.sums = sums + token * TASK_ROWS;
             tiles->expanded(&tile);
-            tile.upcoming += count * tile.pace;
+            tile.prefetch.next += count * tile.prefetch.pace;
         }
     }
 }
@@ -181,7 +184,8 @@ static void multiply_streaming(const Strips *s, const uint8_t *strip, int token,
     const size_t strip_bytes = row_bytes(s->format, s->columns) * STRIP;
     const int passes = ceil_div(s->tokens - token, STREAM_TOKENS);
     // A block is not read in order (its scales come last), so all of it has to arrive before its turn.
-    const size_t ahead = passes > 1 ? strip_bytes : (size_t)STREAM_AHEAD + LAYOUTS[s->format].bytes * STRIP;
+    size_t ahead = passes > 1 ? strip_bytes : (size_t)LAYOUTS[s->format].bytes * STRIP;
+    ahead += lookahead(s->fanned);
     for (int pass = 0; pass < passes; pass++) {
         int count = ceil_div(s->tokens - token, passes - pass);
         TILES[s->format].streaming[count - 1](&(Tile){
@@ -190,8 +194,8 @@ static void multiply_streaming(const Strips *s, const uint8_t *strip, int token,
             .x_stride = s->x_stride,
             .sums = sums + token * TASK_ROWS,
             .slices = s->columns / SLICE,
-            .upcoming = (uintptr_t)strip + ahead + strip_bytes * pass / passes,
-            .pace = ceil_div(slice_bytes(s->format), passes),
+            .prefetch = {(uintptr_t)strip + ahead + strip_bytes * pass / passes, s->horizon,
+                         ceil_div(slice_bytes(s->format), passes), s->fanned},
         });
         token += count;
     }

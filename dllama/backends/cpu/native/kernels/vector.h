@@ -13,7 +13,7 @@
 #endif
 #define NOINLINE static __attribute__((noinline))
 
-enum { VECTOR_BYTES = 4 * LANES, CACHE_LINE = 64 };
+enum { VECTOR_BYTES = 4 * LANES };
 
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
@@ -56,5 +56,3 @@ INLINE void prefetch(const void *from, ptrdiff_t ahead, int bytes) {
     UNROLLED for (int at = 0; at < bytes; at += CACHE_LINE)
         __builtin_prefetch((const void *)((uintptr_t)from + (uintptr_t)(ahead + at)));
 }
-
-INLINE void prefetch_to_l2(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }

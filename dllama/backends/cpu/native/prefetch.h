@@ -1,0 +1,32 @@
+// Fetches long runs of weights ahead of their use.
+//
+// A core's own prefetcher follows each 4 kB page apart. On Sapphire Rapids one page keeps too few
+// lines in flight, and eight at once read 1.5 times as fast. There, prefetches are `fanned`: those of
+// a window of eight pages go to each page in turn, a window ahead of the reader. Zen 5 loses by it.
+#pragma once
+
+#include "formats.h"
+
+enum { CACHE_LINE = 64, PAGE_BYTES = 4096, WINDOW_PAGES = 8, WINDOW_BYTES = WINDOW_PAGES * PAGE_BYTES };
+
+bool gains_by_fanning(void);
+
+INLINE size_t lookahead(bool fanned) { return fanned ? WINDOW_BYTES + 2048 : 4096; }
+
+// Reorders the lines within each window.
+INLINE uintptr_t fan(uintptr_t address) {
+    uintptr_t offset = address % WINDOW_BYTES;
+    return address - offset + offset / CACHE_LINE % WINDOW_PAGES * PAGE_BYTES + offset / WINDOW_PAGES;
+}
+
+// Called with each line of a run in turn, it brings them all to L2. Any address will do.
+INLINE void prefetch_run(uintptr_t address, bool fanned) {
+    if (fanned) __builtin_prefetch((const void *)fan(address), 0, 2);
+    else __builtin_prefetch((const void *)address, 0, 2);
+}
+
+// Asks for the lines that a reader who was already under way would have asked for by now.
+INLINE void start_fanned_run(uintptr_t from, uintptr_t stop) {
+    for (uintptr_t at = from - from % WINDOW_BYTES; at < from + lookahead(true); at += CACHE_LINE)
+        if (fan(at) - from < stop - from) prefetch_run(at, true);
+}
