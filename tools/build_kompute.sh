@@ -26,4 +26,18 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF CACHE BOOL "" FORCE)
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG" CACHE STRING "" FORCE)
 END
 
-CMAKE_TOOLCHAIN_FILE="$work/offline.cmake" "$python" -m pip install --no-deps "$@" kp==0.9.0
+"$python" -m pip download --quiet --no-deps --no-binary kp --dest "$work" kp==0.9.0
+tar -xzf "$work/kp-0.9.0.tar.gz" -C "$work"
+
+# kp makes a fence for each submission, which takes NVIDIA's driver half a millisecond, and sleeps
+# on it. Keep one fence, and poll it for a while first.
+sequence="$work/kp-0.9.0/src/Sequence.cpp"
+signalled="mDevice->getFenceStatus(mFence) != vk::Result::eNotReady"
+sed -e 's/this->mFence = this->mDevice->createFence/if (!this->mFence) &/' \
+    -e '/^    this->mDevice->destroy($/{N;s/.*mFence.*/this->mDevice->resetFences(this->mFence);/;}' \
+    -e 's/^    if (this->mFreeCommandBuffer) {/mDevice->destroyFence(mFence); mFence = nullptr; &/' \
+    -e 's/^    vk::Result result =$/for (int i = 0; i < 20000; i++) { if ('"$signalled"') break; } &/' \
+    "$sequence" > "$work/patched.cpp"
+mv "$work/patched.cpp" "$sequence"
+
+CMAKE_TOOLCHAIN_FILE="$work/offline.cmake" "$python" -m pip install --no-deps "$@" "$work/kp-0.9.0"

@@ -3,7 +3,7 @@
 import logging
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,15 @@ logging.root.handlers[:] = _root_handlers  # kp adds one, which would print each
 FORMATS = tuple(blocks.FORMATS)
 ERRORS = (RuntimeError,)
 _PASS_ROWS = 16  # in a submission of several: kp records sizes, and copies whole tensors
-_OPERAND_UNIT_WORDS = 36
-_PACK_THREADS = 128
+_UNIT_WORDS = 36
 
 Tensor = Any
+
+
+class _Recording(NamedTuple):
+    sequence: Any
+    source: Floats  # [row][unit][column], in the host's copy of the operand
+    result: Floats
 
 
 def list_gpus() -> list[Gpu]:
@@ -60,8 +65,8 @@ class KomputeDriver:
         threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         self._slices = min(threads // TILE_ROWS, 16 if adapter.kind == "discrete" else 4)
         self._scratch: dict[tuple[str, int], Tensor] = {}
-        self._packers: dict[tuple[str, int, int], Any] = {}
-        self._sequences: dict[tuple[Job, int], Any] = {}
+        self._recordings: dict[tuple[Job, int], _Recording] = {}
+        self._count = self._tensor("step", 4).data().view(np.uint32)
         self._unsent: dict[int, Tensor] = {}
         self._result: Floats = np.zeros((0, 0), np.float32)
 
@@ -80,24 +85,25 @@ class KomputeDriver:
     def start(self, job: Job, x: Floats) -> None:
         while self._unsent:
             self._manager.sequence().eval(kp.OpTensorSyncDevice([self._unsent.popitem()[1]]))
-        width = job.result_width
-        self._result = np.empty((len(x), width), np.float32)
+        self._result = np.empty((len(x), job.result_width), np.float32)
+        if x.shape[1] % UNIT:
+            x = np.pad(x, ((0, 0), (0, -x.shape[1] % UNIT)))
         for first in range(0, len(x), _PASS_ROWS):
             rows = x[first : first + _PASS_ROWS]
-            bucket = _PASS_ROWS if len(rows) > 1 else 1
-            if (job, bucket) not in self._sequences:
-                self._sequences[job, bucket] = self._record(job, bucket)
-            self._tensor("step", 4).data().view(np.uint32)[0] = len(rows)
-            self._tensor("source", bucket * x.shape[1]).data()[: rows.size] = rows.ravel()
-            self._sequences[job, bucket].eval()
-            result = self._tensor("result", bucket * width).data()
-            self._result[first : first + len(rows)] = result.reshape(bucket, width)[: len(rows)]
+            count, bucket = len(rows), _PASS_ROWS if len(rows) > 1 else 1
+            if (job, bucket) not in self._recordings:
+                self._recordings[job, bucket] = self._record(job, bucket)
+            sequence, source, result = self._recordings[job, bucket]
+            self._count[0], source[:count] = count, rows.reshape(count, -1, UNIT)
+            sequence.eval()
+            self._result[first : first + count] = result[:count]
 
     def finish(self) -> Floats:
         return self._result
 
     def close(self) -> None:
-        for held in (self._sequences, self._packers, self._scratch, self._unsent):
+        self._count = None
+        for held in (self._recordings, self._scratch, self._unsent):
             held.clear()
         self._manager = None  # which destroys what is left
 
@@ -106,36 +112,25 @@ class KomputeDriver:
             self._scratch[role, words] = self._manager.tensor(np.zeros(words, np.float32))
         return self._scratch[role, words]
 
-    def _record(self, job: Job, rows: int) -> Any:
+    def _operand(self, role: str, rows: int, width: int) -> Tensor:
+        """As operand.glsl lays it out."""
+        return self._tensor(role, rows * padded(width) // UNIT * _UNIT_WORDS)
+
+    def _record(self, job: Job, rows: int) -> _Recording:
         """kp has no barrier between dispatches, but a copy of a tensor to the host implies one."""
         matrix, sequence = job.matrix, self._manager.sequence()
-        source = self._tensor("source", rows * matrix.columns)
-        sequence.record(kp.OpTensorSyncDevice([self._tensor("step", 4), source]))
-        operand = self._pack(sequence, "source", rows, matrix.columns)
+        source = operand = self._operand("source", rows, matrix.columns)
+        step = [self._tensor("step", 4)] if rows > 1 else []  # a first batch needs no count
+        sequence.record(kp.OpTensorSyncDevice([*step, source]))
         if job.gating:
+            self._multiply(sequence, matrix, source, "hidden", rows)
+            operand = self._operand("gated", rows, matrix.rows)
             gelu = job.gating.activation == "gelu_tanh"
-            self._multiply(sequence, matrix, operand, "hidden", rows, Mode.STORE)
-            up, mode = job.gating.up, Mode.GATE_BY_RESULT
-            self._multiply(sequence, up, operand, "hidden", rows, mode, gelu)
-            matrix, operand = job.gating.down, self._pack(sequence, "hidden", rows, matrix.rows)
-        self._multiply(sequence, matrix, operand, "result", rows, Mode.STORE)
-        return sequence
-
-    def _pack(self, sequence: Any, role: str, rows: int, width: int) -> Tensor:
-        words = rows * padded(width) // UNIT * _OPERAND_UNIT_WORDS
-        operand = self._tensor(f"packed {role}", words)
-        if (role, rows, width) not in self._packers:
-            self._packers[role, rows, width] = self._algorithm(
-                "pack",
-                _PACK_THREADS,
-                (-(-width // _PACK_THREADS), rows, 1),
-                {"source": self._tensor(role, rows * width), "nextoperand": operand},
-                {},
-                {"width": width, "next_kind": Packing.FLOAT},
-            )
-        sequence.record(kp.OpAlgoDispatch(self._packers[role, rows, width]))
-        sequence.record(kp.OpTensorSyncLocal([operand]))
-        return operand
+            self._multiply(sequence, job.gating.up, source, "hidden", rows, operand, gelu)
+            matrix = job.gating.down
+        result = self._multiply(sequence, matrix, operand, "result", rows)
+        units = source.data().reshape(rows, -1, _UNIT_WORDS)[..., :UNIT]
+        return _Recording(sequence, units, result.data().reshape(rows, -1))
 
     def _multiply(
         self,
@@ -144,9 +139,10 @@ class KomputeDriver:
         operand: Tensor,
         role: str,
         rows: int,
-        mode: Mode,
+        gated: Tensor | None = None,
         gelu: bool = False,
-    ) -> None:
+    ) -> Tensor:
+        """With `gated`, the result that is there gates this one, into that operand."""
         result, units = self._tensor(role, rows * matrix.rows), padded(matrix.columns) // UNIT
         batch, software = min(rows, 4), self._adapter.kind == "software"
         for slab in matrix.slabs:
@@ -158,6 +154,7 @@ class KomputeDriver:
                 "narrow_pieces": layout.narrow_pieces,
                 "batch": batch,
                 "rows": 1,
+                "ahead": rows == 1 and self._adapter.kind == "discrete",
                 "run": math.gcd(units, 2) if block.quantized and rows == 1 and not software else 1,
             }
             arguments = {
@@ -165,16 +162,19 @@ class KomputeDriver:
                 "channels": slab.rows,
                 "first_column": slab.first_row,
                 "result_width": matrix.rows,
-                "mode": mode,
+                "mode": Mode.GATE_BY_RESULT if gated else Mode.STORE,
+                "next_kind": Packing.FLOAT if gated else 0,
                 "gelu": gelu,
                 "experts": 1,
             }
             groups = rows // batch, -(-slab.rows // TILE_ROWS), 1
             buffers = {"weights": slab.memory, "operand": operand, "result": result}
+            buffers |= {"nextoperand": gated} if gated else {}
             threads = self._slices * TILE_ROWS
             algorithm = self._algorithm("matvec", threads, groups, buffers, constants, arguments)
             sequence.record(kp.OpAlgoDispatch(algorithm))
-        sequence.record(kp.OpTensorSyncLocal([result]))
+        sequence.record(kp.OpTensorSyncLocal([gated or result]))
+        return result
 
     def _algorithm(
         self,
