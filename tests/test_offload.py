@@ -292,6 +292,8 @@ def test_the_kernels_compile_for_amd(kind, tmp_path):
     source, binary = tmp_path / "kernels.cpp", tmp_path / "kernels.hsaco"
     source.write_text("#include <hip/hip_runtime.h>\n" + kernel_driver.source(kind))
     command = ["hipcc", "--genco", "--offload-arch=gfx90a", source, "-o", binary]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    # Left to itself, hipcc hands the work to nvcc wherever that is installed.
+    for_amd = os.environ | {"HIP_PLATFORM": "amd"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, env=for_amd)
     assert done.returncode == 0, done.stderr
     assert all(name in binary.read_bytes() for name in (b"amdgcn", b"matvec", b"expand"))
