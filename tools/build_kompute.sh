@@ -40,4 +40,18 @@ sed -e 's/this->mFence = this->mDevice->createFence/if (!this->mFence) &/' \
     "$sequence" > "$work/patched.cpp"
 mv "$work/patched.cpp" "$sequence"
 
+# kp takes the first memory that the host can see. On a graphics card that is uncached, and reading a
+# result from it takes longer than the product. Take cached memory where there is some.
+cat > "$work/prefer_cached.inc" <<END
+    auto cached = memoryPropertyFlags | vk::MemoryPropertyFlagBits::eHostCached;
+    if (memoryPropertyFlags & vk::MemoryPropertyFlagBits::eHostVisible)
+        for (uint32_t i = 0; i < memoryProperties.memoryTypeCount; i++)
+            if ((memoryRequirements.memoryTypeBits >> i & 1) &&
+                (memoryProperties.memoryTypes[i].propertyFlags & cached) == cached)
+                memoryPropertyFlags = cached;
+END
+tensor="$work/kp-0.9.0/src/Tensor.cpp"
+sed "/^    bool memoryTypeIndexFound = false;/r $work/prefer_cached.inc" "$tensor" > "$work/patched.cpp"
+mv "$work/patched.cpp" "$tensor"
+
 CMAKE_TOOLCHAIN_FILE="$work/offline.cmake" "$python" -m pip install --no-deps "$@" "$work/kp-0.9.0"
