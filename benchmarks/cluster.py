@@ -28,7 +28,7 @@ from benchmarks.models import model_file
 from benchmarks.programs import print_header, print_row
 from dllama.formats.synthetic import SHAPES
 
-PEER, THREADS = "llama.cpp", "threads"
+PEER, THREADS, SILENT = "llama.cpp", "threads", "silent"
 _STARTED = time.monotonic()
 
 
@@ -87,7 +87,8 @@ class Row:
         if len(setup.threads) == 1:
             cells += ["", "one node"]
         else:
-            plan = f"{PEER} RPC" if way == PEER else "auto: " * (way == "auto") + self.plan
+            plan = f"{way}: " * (way in ("auto", SILENT)) + self.plan
+            plan = f"{PEER} RPC" if way == PEER else plan
             cells += [str(setup.network), plan]
         for pairs in (self._pairs["prefill"], self._pairs["decode"]):
             if not pairs:
@@ -106,8 +107,9 @@ def _start(
     rig = stack.enter_context(Rig(setup.threads, setup.network, setup.handicap))
     if setup.way == PEER:
         return rig, rig.start_llama_cpp(work, peer)
-    split, _, shares = setup.way.partition(":")
-    return rig, rig.start_dllama(work, ["--split", split, *["--shares", shares] * bool(shares)])
+    split, _, shares = setup.way.replace(SILENT, "tensor").partition(":")
+    flags = ["--split", split, *["--shares", shares] * bool(shares)]
+    return rig, rig.start_dllama(work, flags, setup.way == SILENT)
 
 
 def _note(line: str) -> None:
@@ -124,7 +126,8 @@ def main() -> None:
         "--ways",
         nargs="+",
         default=["tensor", "pipeline", "auto"],
-        help=f"also tensor:3,1 for shares, {PEER}, and {THREADS} for one node on all those cores",
+        help=f"also tensor:3,1 for shares, {PEER}, {THREADS} for one node on all those cores, "
+        f"and {SILENT} for a tensor split that exchanges nothing",
     )
     add("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-bench and ggml-rpc-server")
     add("-p", "--prefill", type=int, default=384)

@@ -17,12 +17,11 @@ from typing import Any
 
 from benchmarks.cluster_cores import ordered_cores
 from benchmarks.hosts import private_hosts
-from benchmarks.programs import DLLAMA, output
+from benchmarks.programs import output
 from benchmarks.relay import Relay
 from dllama.cluster.keys import new_key
 
 _START_SECONDS = 30
-_SLOW_DLLAMA = [sys.executable, "-m", "benchmarks.cluster_slow"]
 
 
 @dataclass(frozen=True)
@@ -84,17 +83,19 @@ class Rig(ExitStack):
         for rival in self._rivals:
             rival.send_signal(signal.SIGCONT)
 
-    def start_dllama(self, work: Workload, flags: Sequence[str]) -> "Dllama":
+    def start_dllama(self, work: Workload, flags: Sequence[str], silent: bool) -> "Dllama":
+        python = [sys.executable, "-m", *["benchmarks.cluster_silent"] * silent]
         servers, last = [], len(self._threads) - 1
         for node in range(1, last + 1):
-            program = _SLOW_DLLAMA if (node, self._handicap) == (last, "slow") else DLLAMA
-            worker = [*program, "worker", "--json", "--host", self._ips[node], "--port", 0]
+            slow = (node, self._handicap) == (last, "slow")
+            worker = [*python, "benchmarks.cluster_slow" if slow else "dllama", "worker"]
+            worker += ["--json", "--host", self._ips[node], "--port", 0]
             worker += ["--insecure", "--cache-size", 0, *self._devices(node)]
             servers.append(self._start(node, *worker, talks=True))
         ports = [int(_answer(server)["address"].rpartition(":")[2]) for server in servers]
         addresses = [self._address(node, port) for node, port in enumerate(ports, 1)]
         root = self._start(
-            *(0, sys.executable, "-m", "benchmarks.cluster_root", *self._devices(0), *flags),
+            *(0, *python, "benchmarks.cluster_root", *self._devices(0), *flags),
             *("--model" if isinstance(work.model, Path) else "--shape", work.model),
             *("--max-seq-len", max(work.tokens.values()) + 64),
             *(["--workers", *addresses] if addresses else []),
@@ -188,13 +189,13 @@ def _answer(node: subprocess.Popen[str]) -> Any:
 
 
 def _pin_threads(pid: int) -> None:
-    """A CPU for each thread that computes: the first and the latest. ZeroMQ's may use any."""
+    """A CPU for each thread that computes: the first and the latest. dllama places ZeroMQ's."""
     with suppress(OSError):
         first, *others = sorted(os.sched_getaffinity(pid))
         tasks = [
             int(task.name)
             for task in Path(f"/proc/{pid}/task").iterdir()
-            if not (task / "comm").read_text().startswith("ZMQ") and task.name != str(pid)
+            if "ZMQ" not in (task / "comm").read_text() and task.name != str(pid)
         ]
         if len(tasks) >= len(others):
             for task, cpu in zip([pid, *sorted(tasks)[::-1]], [first, *others], strict=False):

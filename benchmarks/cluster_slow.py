@@ -2,20 +2,21 @@
 
 import time
 
-from dllama.backends.cpu.program import CpuProgram
+from dllama.backends.cpu.library import core
 from dllama.cli.main import main
 
-_submit = CpuProgram.submit
+_run = core().dl_run
 
 
-def _submit_slowly(*arguments: object) -> None:
+def _run_slowly(*arguments: object) -> int:
     started = time.perf_counter()
-    _submit(*arguments)
+    status = _run(*arguments)
     end = started + 3 * (time.perf_counter() - started)
     while time.perf_counter() < end:
         pass
+    return status
 
 
 if __name__ == "__main__":
-    CpuProgram.submit = _submit_slowly
+    core().dl_run = _run_slowly
     main()

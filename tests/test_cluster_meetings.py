@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from variants_vulkan import assert_nothing_invalid, require_vulkan
 from workers import running_workers
 
+from dllama.backends.cpu.library import core
 from dllama.cluster.root import Root
 from dllama.formats.synthetic import random_checkpoint
 from dllama.node.devices import Devices, list_gpus
@@ -89,10 +90,8 @@ def test_a_pipeline_starts_on_a_prompts_next_chunk_before_the_last_is_done(worke
 
 
 def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, monkeypatch):
-    rows, compute = [], Node._compute
-    monkeypatch.setattr(
-        Node, "_compute", lambda n, p, x: (rows.append(len(x)), compute(n, p, x))[1]
-    )
+    rows, run = [], core().dl_run
+    monkeypatch.setattr(core(), "dl_run", lambda *a: (rows.append(a[-1].rows), run(*a))[1])
     with engine_on(workers, random_checkpoint("wide", WIDE, "f32")) as engine:
         run_together(engine, [request_for(engine, random_prompt(520), 1)])
     assert rows == [128] * 4 * 3 + [8] * 3 + [1] * 2

@@ -21,7 +21,7 @@ from dllama.cluster.sockets import FRAME_BYTES
 from dllama.formats.synthetic import random_checkpoint
 from dllama.models.decoder import ModelSpec
 from dllama.node.loading import read_pieces
-from dllama.plan.cut import whole_model
+from dllama.plan.cut import cut_model, whole_model
 
 CONFIG = replace(SMALL, layers=2, context=256, window=64, windowed_layers=(0,))
 MODEL = random_checkpoint("target", CONFIG, "q4_0")
@@ -157,6 +157,7 @@ def test_a_message_out_of_order_is_refused(worker, state):
         m.Failed(""),
         m.GetLogits(),
     ]
+    never.append(m.SUM_HEADER + bytes(8))
     for message in never + [order for order, _ in COURSE if order is not COURSE[state][0]]:
         assert isinstance(answer(worker, state, message), REFUSALS), message
 
@@ -230,32 +231,31 @@ def test_a_stranger_cannot_pose_as_a_peer_or_end_a_run(worker):
         assert isinstance(root.ask(m.encode(RUN)), m.Result)
 
 
-@pytest.mark.parametrize(("kind", "steps"), [("q80", 127), ("f16", 32767), ("f32", np.inf)])
-def test_partial_sums_are_rounded_by_block_and_added_in_order(kind, steps):
-    rng, wire = np.random.default_rng(0), WireFormat(kind, 96)
-    blocks = rng.standard_normal((3, 15, 32)) * 10.0 ** rng.integers(-20, 20, (3, 15, 1))
-    blocks[:, 0] = 0
-    parts = blocks.astype(np.float32).reshape(3, 5, 96)
-    packed, (*rounded, total) = (
-        [wire.pack(part) for part in parts],
-        np.zeros((4, 5, 96), np.float32),
-    )
-    for one, values in zip(packed, rounded, strict=True):
-        assert len(one) == 5 * wire.row_bytes
-        wire.add([one], values)
-    error = np.abs(np.array(rounded) - parts).reshape(blocks.shape)
-    assert (error <= 0.51 * np.abs(blocks).max(-1, keepdims=True) / steps).all()
-    total[:] = parts[0]
-    wire.add(packed, total)
-    assert np.array_equal(total, parts[0] + (rounded[0] + rounded[1] + rounded[2]))
-    assert wire.pack_sum(packed) == wire.pack(rounded[0] + rounded[1] + rounded[2])
+def meeting_with(worker, message):
+    """What follows when the root sends this at every meeting of a step."""
+    half = replace(ASSIGN, shard=cut_model(SPEC, "tensor", [1, 1])[1], group=[0, 1])
+    with closing(Caller(worker, 2)) as caller:
+        assert isinstance(caller.ask(m.encode(half)), m.Loaded)
+        found = caller.ask(m.encode(replace(RUN, wanted=[0, 2])))
+        while isinstance(found, m.Sum):
+            found = caller.ask(message)
+        return found
 
 
-@pytest.mark.parametrize("kind", ["q80", "f16"])
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_value_that_is_not_finite_survives_the_wire(kind, value):
-    x, wire = np.ones((1, 64), np.float32), WireFormat(kind, 64)
-    x[0, 37] = value
-    wire.add([wire.pack_sum([wire.pack(x)])], x := np.zeros_like(x))
-    assert not np.isfinite(x[0, 37])
-    assert np.allclose(x[0, :32], 1)
+SUM = WireFormat(SPEC.activations, CONFIG.dim, m.SUM_HEADER).pack(np.ones((3, CONFIG.dim), "f4"))
+
+
+@pytest.mark.parametrize("size", [1, len(SUM) - 1, len(SUM) + 1, 2 * len(SUM) - 1])
+def test_a_sum_of_another_size_is_refused(worker, size):
+    assert f"has {size} bytes, not {len(SUM)}" in meeting_with(worker, (SUM * 2)[:size]).reason
+
+
+def test_only_a_sum_may_come_to_a_meeting(worker):
+    assert "Data came where Sum was due" in meeting_with(worker, m.encode(m.Data(SUM))).reason
+
+
+@settings(seeded, max_examples=10)
+@given(st.integers(0, 2**32))
+def test_a_sum_of_noise_is_harmless(worker, seed):
+    noise = m.SUM_HEADER + random.Random(seed).randbytes(len(SUM) - 1)
+    assert isinstance(meeting_with(worker, noise), m.Result)

@@ -172,3 +172,21 @@ def test_a_profile_names_the_work_since_the_last():
         run(program)
         assert program.profile(True)["matmul"] > 0
         assert program.profile(False) == {"matmul": 0}
+
+
+def test_an_input_gives_the_same_whether_it_is_read_in_place_or_copied():
+    first, second = np.random.default_rng(0).standard_normal((2, 40, 64), np.float32)
+    with closing(product(2)) as program:
+
+        def result(x):
+            program.begin(make_step({0: (0, len(x))}))
+            program.submit(0, x)
+            return program.collect().copy()
+
+        expected = [np.vstack([result(row[None]) for row in x]) for x in (first, second)]
+        untouched = first.copy()
+        assert np.array_equal(result(first), expected[0])
+        assert np.array_equal(result(np.asfortranarray(second)), expected[1])
+        assert np.array_equal(result(first), expected[0])
+        assert np.array_equal(result(second[:2]), expected[1][:2])
+        assert np.array_equal(first, untouched)

@@ -9,8 +9,19 @@ from typing import TypeVar
 
 import zmq
 
-from dllama.cluster.messages import Alive, Data, Message, Ping, Pong, ProtocolError, encode
-from dllama.cluster.sockets import Connection
+from dllama.backends.cpu.wire import Packed
+from dllama.cluster.io_thread import IoThread
+from dllama.cluster.messages import (
+    Alive,
+    Encodable,
+    Message,
+    Ping,
+    Pong,
+    ProtocolError,
+    Sum,
+    encode,
+)
+from dllama.cluster.sockets import Connection, Pause, Raw, give_way
 from dllama.plan.choose import Link
 
 M = TypeVar("M", bound=Message)
@@ -20,7 +31,8 @@ _PINGS, _PROBE_BYTES = 7, 1 << 20
 
 
 class Mesh(ABC):
-    def __init__(self) -> None:
+    def __init__(self, io_thread: IoThread) -> None:
+        self.io_thread = io_thread
         self.connections: dict[int, Connection] = {}
         self.bytes_sent = self.bytes_received = 0
         self._inboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
@@ -35,13 +47,13 @@ class Mesh(ABC):
         """The error for a bad message from that node."""
 
     @abstractmethod
-    def _take_in_soon(self, rank: int) -> bool:
+    def _take_in_soon(self, rank: int, pause: Pause = give_way) -> bool:
         """The quick way to one message: watches only the socket on which that node's come."""
 
     @abstractmethod
-    def _transmit(self, rank: int, raw: bytes) -> None: ...
+    def _transmit(self, rank: int, raw: Raw) -> None: ...
 
-    def send(self, ranks: int | Collection[int], message: Message) -> None:
+    def send(self, ranks: int | Collection[int], message: Encodable) -> None:
         raw = encode(message)
         for rank in (ranks,) if isinstance(ranks, int) else ranks:
             self._transmit(rank, raw)
@@ -64,28 +76,27 @@ class Mesh(ABC):
             raise self.blame(rank, f"{type(message).__name__} came where {kind.__name__} was due")
         return message
 
-    def send_data(self, ranks: Sequence[int], data: bytes) -> None:
-        raw = encode(Data(data))
+    def send_sum(self, ranks: Sequence[int], raw: bytearray) -> None:
         for rank in ranks:
             self._transmit(rank, raw)
         self.bytes_sent += len(raw) * len(ranks)
 
-    def receive_data(self, ranks: Sequence[int], size: int) -> list[bytes]:
-        """An array from each. It makes few calls, since they are most of what a meeting costs."""
-        arrays = []
+    def receive_sums(self, ranks: Sequence[int], size: int, pause: Pause) -> list[Packed]:
+        """One from each. It makes few calls, since they are most of what a meeting costs."""
+        sums: list[Packed] = []
         for rank in ranks:
             inbox = self._inboxes[rank]
-            while not inbox and self._take_in_soon(rank):
+            while not inbox and self._take_in_soon(rank, pause):
                 pass
             while not inbox:
                 self.pump()
             message = inbox.popleft()
-            if type(message) is not Data:
-                raise self.blame(rank, f"{type(message).__name__} came where Data was due")
-            if len(message.data) != size:
-                raise self.blame(rank, f"an array has {len(message.data)} bytes, not {size}")
-            arrays.append(message.data)
-        return arrays
+            if type(message) is not Sum:
+                raise self.blame(rank, f"{type(message).__name__} came where Sum was due")
+            if len(message.raw) != size:
+                raise self.blame(rank, f"a sum has {len(message.raw)} bytes, not {size}")
+            sums.append(message.raw)
+        return sums
 
     def measure_link(self, rank: int) -> Link:
         def round_trip(padding: int) -> float:

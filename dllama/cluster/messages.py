@@ -19,6 +19,7 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 80 << 20  # to a worker: a full step of a model 32,768 wide, and its tables
 BUSY = "is busy with another root"
 ROOT_RANK = 0
+SUM_HEADER = b"\xc1"  # the one byte that starts no MessagePack
 Rank = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 Numbers = Annotated[list[int], Meta(max_length=MAX_STEP_ROWS)]
 Tables = Annotated[list[list[int]], Meta(max_length=MAX_STEP_ROWS)]
@@ -110,9 +111,15 @@ class Fetch(_Message):
 
 
 class Data(_Message):
-    """Answers Fetch and GetLogits; between the nodes of a group, a partial sum."""
+    """Answers Fetch and GetLogits."""
 
     data: bytes
+
+
+class Sum(Struct, gc=False):
+    """A partial sum, behind SUM_HEADER. It is not MessagePack, and so is read where it arrived."""
+
+    raw: memoryview
 
 
 class Loading(_Message):
@@ -168,7 +175,7 @@ class Bye(_Message):
     pass
 
 
-Message = (
+Encodable = (
     Hello
     | Refused
     | Done
@@ -194,8 +201,9 @@ Message = (
     | Alive
     | Bye
 )
+Message = Encodable | Sum
 encode = msgspec.msgpack.Encoder().encode
-_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+_decoder: msgspec.msgpack.Decoder[Encodable] = msgspec.msgpack.Decoder(Encodable)
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 
 
@@ -205,16 +213,18 @@ def reason_for(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
-def decode(raw: bytes, limit: int | None = None) -> Message:
+def decode(raw: bytes | memoryview, limit: int | None = None) -> Message:
     if limit and len(raw) > limit:
         raise ProtocolError(f"a message of {len(raw)} bytes is over the limit of {limit}")
+    if raw[:1] == SUM_HEADER:
+        return Sum(memoryview(raw))
     try:
         return _decoder.decode(raw)
     except _UNREADABLE as error:
         raise ProtocolError(f"malformed message: {str(error)[:200]}") from None
 
 
-def check_version(raw: bytes) -> None:
+def check_version(raw: memoryview) -> None:
     """Refuses the Hello of another version, whatever else it holds."""
     with suppress(*_UNREADABLE):
         version = msgspec.msgpack.decode(raw, type=_AnyHello).version

@@ -42,14 +42,14 @@ class Root:
         self._workers = [rank for rank in shards if rank != ROOT_RANK]
         self._first = [rank for rank in self._groups[0] if rank != ROOT_RANK]
         self._last = [rank for rank in self._groups[-1] if rank != ROOT_RANK]
-        meets = ROOT_RANK in shards and self._first
-        self._exchange = Exchange(mesh, self._groups[0], ROOT_RANK, spec) if meets else None
+        self._meets = ROOT_RANK in shards and bool(self._first)
+        self._exchange: Exchange | None = None
         self._in_flight: deque[tuple[Step, Candidates | None]] = deque()
         self._wanted = 0
         self._stepping_seconds = 0.0
         self.stages = len(groups)
         # A root that meets its workers must read a step's results before the next one's sums.
-        self._ahead = 0 if meets else self.stages
+        self._ahead = 0 if self._meets else self.stages
         self.node: Node | None = None
         self.holdings: dict[str, list[Holding]] = {}
         self.weight_bytes_sent = 0
@@ -75,6 +75,9 @@ class Root:
                 except (DllamaError, MemoryError) as error:
                     raise _attributed(error) from None
                 self.holdings[ROOT] = self.node.holdings
+                if self._meets:
+                    group = self._groups[0]
+                    self._exchange = Exchange(mesh, group, ROOT_RANK, spec, self.node.threads)
             for rank in self._workers:
                 self.holdings[self._name(rank)] = mesh.receive(rank, m.Loaded).holdings
         mesh.on_upload = None
@@ -87,6 +90,7 @@ class Root:
             self._finish_oldest()
         while self._in_flight and self._mesh.pump(0):  # to hear of a loss before more long work
             pass
+        self._mesh.io_thread.leave_this_core()
         if self._first:
             self._mesh.send(self._first, arrays.run_message(step, x))
         result = None
@@ -112,8 +116,11 @@ class Root:
         self._mesh.send(holders.keys() - {ROOT_RANK}, m.GetLogits())
         parts = [self.node.logits()] if self.node and holders.pop(ROOT_RANK, 0) else []
         for rank, width in holders.items():
-            (data,) = self._mesh.receive_data([rank], 4 * self._wanted * width)
-            parts.append(arrays.as_array(data, np.float32, self._wanted, width))
+            data = self._mesh.receive(rank, m.Data).data
+            try:
+                parts.append(arrays.as_array(data, np.float32, self._wanted, width))
+            except ProtocolError as error:
+                raise self._mesh.blame(rank, error) from None
         return np.hstack(parts)
 
     def usage(self) -> dict[str, Usage]:

@@ -7,10 +7,11 @@ from contextlib import suppress
 import zmq
 
 from dllama.cluster import messages as m
+from dllama.cluster.io_thread import IoThread
 from dllama.cluster.keys import ClusterKey
 from dllama.cluster.mesh import TICK_MS, Mesh
 from dllama.cluster.messages import ProtocolError
-from dllama.cluster.sockets import LOST, Connection, Socket
+from dllama.cluster.sockets import LOST, Connection, Pause, Raw, Socket, give_way
 from dllama.errors import DllamaError, WorkerLost
 
 _BYE_MS = 200
@@ -28,9 +29,9 @@ class WorkerFailed(DllamaError):
 
 class RootMesh(Mesh):
     def __init__(self, key: ClusterKey | None, timeout: float) -> None:
-        super().__init__()
-        self._key, self._timeout = key, timeout
         self._context: zmq.Context[Socket] = zmq.Context()
+        super().__init__(IoThread(self._context))
+        self._key, self._timeout = key, timeout
         self._owners: dict[Socket, int] = {}
         self.addresses: list[str] = []  # of the ranks from 1 up
         self.on_upload: Callable[[int, m.Fetch | m.Loading], None] | None = None
@@ -112,18 +113,18 @@ class RootMesh(Mesh):
             self._owners[socket] = len(self.addresses)
             self._poller.register(socket, zmq.POLLIN)
 
-    def _take_in_soon(self, rank: int) -> bool:
-        return not self.on_upload and self._take_in(rank)  # an upload serves everyone
+    def _take_in_soon(self, rank: int, pause: Pause = give_way) -> bool:
+        return not self.on_upload and self._take_in(rank, pause)  # an upload serves everyone
 
-    def _take_in(self, rank: int) -> bool:
-        if (raw := self.connections[rank].receive()) is None:
+    def _take_in(self, rank: int, pause: Pause = give_way) -> bool:
+        if (raw := self.connections[rank].receive(pause)) is None:
             return False
         self.bytes_received += len(raw)
         try:
             message = m.decode(raw)
         except ProtocolError as error:
             raise self.blame(rank, error) from None
-        if type(message) is m.Data:
+        if type(message) is m.Sum:
             self._deliver(rank, message)
         else:
             self._accept(rank, message)
@@ -142,7 +143,7 @@ class RootMesh(Mesh):
             case _:
                 self._deliver(rank, message)
 
-    def _transmit(self, rank: int, raw: bytes) -> None:
+    def _transmit(self, rank: int, raw: Raw) -> None:
         self.connections[rank].send(raw)
 
 

@@ -5,15 +5,19 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import cycle
 from socket import AF_INET, SOCK_STREAM, getaddrinfo
+from typing import Any
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from dllama.cluster.io_thread import IoThread
 from dllama.cluster.keys import ClusterKey
 from dllama.cluster.options import join_address
 from dllama.errors import UsageError
 
 Socket = zmq.Socket[bytes]
+Raw = bytes | bytearray
+Pause = Callable[[int], None]  # yields the core, and returns soon; at once if that file is readable
 # Any frame counts as a heartbeat, so a long message on a slow link does not look like silence.
 FRAME_BYTES = 256 << 10
 _MAX_HEARTBEAT_MS = 250  # often enough for the shortest timeout that the other end may have
@@ -46,13 +50,18 @@ def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]).partition("%")[0] + zone for entry in found))
 
 
+def give_way(_descriptor: int) -> None:
+    os.sched_yield()  # ZeroMQ's thread may need this very core
+
+
 class _Waiter:
     """Spins for a moment: waking a core that went idle takes longer than a whole meeting."""
 
     def __init__(self, socket: Socket) -> None:
         self._socket, self._crowded_until = socket, 0.0
+        self._descriptor = socket.fileno()
 
-    def first_frame(self) -> zmq.Frame | None:
+    def first_frame(self, pause: Pause) -> zmq.Frame | None:
         deadline = 0.0
         while True:
             try:
@@ -61,8 +70,8 @@ class _Waiter:
                 now = time.perf_counter()
             if not self._crowded_until < now < (deadline := deadline or now + _SPIN_SECONDS):
                 return None
-            os.sched_yield()  # ZeroMQ's thread may need this very core
-            # Another program takes it for a whole time slice, which only a sleeper cuts short.
+            pause(self._descriptor)
+            # Another program keeps a core for a time slice, which only a sleeper cuts short.
             if time.perf_counter() > now + _SLICE_SECONDS:
                 self._crowded_until = now + _CROWDED_SECONDS
 
@@ -83,16 +92,19 @@ def _events(monitor: Socket) -> Iterator[int]:
         yield int(recv_monitor_message(monitor)["event"])
 
 
-def _send(socket: Socket, raw: bytes) -> None:
+def _send(socket: Socket, raw: Raw) -> None:
     start = 0
     while len(raw) - start > FRAME_BYTES:
         _send_frame(socket, memoryview(raw)[start : start + FRAME_BYTES], _MORE)
         start += FRAME_BYTES
-    _send_frame(socket, raw[start:], _NOBLOCK)
+    _send_frame(socket, memoryview(raw)[start:] if start else raw, _NOBLOCK)
 
 
-def _joined(socket: Socket, first: zmq.Frame) -> bytes:
-    return b"".join([first, *socket.recv_multipart(copy=False)])  # type: ignore[list-item]
+def _message(socket: Socket, first: Any) -> memoryview:
+    """From its first frame. It is writable, and only a message of several frames is copied."""
+    if first.more:
+        first = bytearray().join([first, *socket.recv_multipart(copy=False)])  # type: ignore[list-item]
+    return memoryview(first)
 
 
 class Connection:
@@ -143,17 +155,17 @@ class Connection:
     def greet(self) -> None:
         self.send(self._greeting)
 
-    def send(self, raw: bytes) -> None:
+    def send(self, raw: Raw) -> None:
         try:
             _send(self.socket, raw)
         except zmq.Again:  # ZeroMQ gave the connection up
             self.fault = self.fault or LOST
 
-    def receive(self) -> bytes | None:
+    def receive(self, pause: Pause = give_way) -> memoryview | None:
         """None if nothing comes within a moment."""
-        if (frame := self._waiter.first_frame()) is None:
+        if (frame := self._waiter.first_frame(pause)) is None:
             return None
-        return _joined(self.socket, frame) if frame.more else frame.bytes
+        return _message(self.socket, frame)
 
     def close(self, linger_ms: int = 0) -> None:
         self.socket.disable_monitor()
@@ -172,6 +184,7 @@ class Listener:
     def __init__(self, host: str, port: int, key: ClusterKey | None, timeout: float) -> None:
         self.key, self.timeout = key, timeout
         self.context: zmq.Context[Socket] = zmq.Context()
+        self.io_thread = IoThread(self.context)
         self.socket = _open(self.context, zmq.ROUTER, timeout)
         self.socket.router_mandatory = True
         self.socket.maxmsgsize = 2 * FRAME_BYTES
@@ -192,7 +205,7 @@ class Listener:
     def someone_left(self) -> bool:
         return bool(list(_events(self.monitor)))
 
-    def send(self, sender: bytes, raw: bytes) -> bool:
+    def send(self, sender: bytes, raw: Raw) -> bool:
         """False if that connection is gone."""
         try:
             _send_frame(self.socket, sender, _MORE)
@@ -201,12 +214,11 @@ class Listener:
             return False
         return True
 
-    def receive(self) -> tuple[bytes, bytes] | None:
+    def receive(self, pause: Pause = give_way) -> tuple[bytes, memoryview] | None:
         """The sender and its message. None if nothing comes within a moment."""
-        if (sender := self._waiter.first_frame()) is None:
+        if (sender := self._waiter.first_frame(pause)) is None:
             return None
-        frame = _receive_frame(self.socket, 0, False)
-        return sender.bytes, _joined(self.socket, frame) if frame.more else frame.bytes
+        return sender.bytes, _message(self.socket, _receive_frame(self.socket, 0, False))
 
     def close(self) -> None:
         if self._authenticator:

@@ -145,11 +145,12 @@ class _Session:
 
     def _run_steps(self, node: Node, assignment: m.Assign, rank: int) -> NoReturn:
         mesh, spec = self._mesh, assignment.spec
-        exchange = Exchange(mesh, assignment.group, rank, spec)
+        exchange = Exchange(mesh, assignment.group, rank, spec, node.threads)
         while True:
             sender, message = mesh.receive_any(assignment.source, ROOT_RANK)
             match message:
                 case m.Run() if sender == assignment.source:
+                    mesh.io_thread.leave_this_core()
                     checks.check_run(spec, message)
                     step, x = arrays.read_run(message, spec.config.dim)
                     result = node.run(step, x, exchange if assignment.shard.meets else None)

@@ -9,7 +9,7 @@ from dllama.cluster import messages as m
 from dllama.cluster.mesh import TICK_MS, Mesh
 from dllama.cluster.messages import MAX_MESSAGE_BYTES, ROOT_RANK, ProtocolError
 from dllama.cluster.options import parse_address
-from dllama.cluster.sockets import Connection, Listener
+from dllama.cluster.sockets import Connection, Listener, Pause, Raw, give_way
 from dllama.errors import DllamaError
 
 _SUSPICION_SECONDS = 2.0
@@ -26,7 +26,7 @@ class PeerLost(DllamaError):
         self.rank = rank
 
 
-def greeting(listener: Listener, sender: bytes, raw: bytes) -> m.Hello | m.PeerHello | None:
+def greeting(listener: Listener, sender: bytes, raw: memoryview) -> m.Hello | m.PeerHello | None:
     """What a stranger's message opens with. Anything else is refused here."""
     try:
         m.check_version(raw[:_MAX_GREETING_BYTES])
@@ -41,7 +41,7 @@ def greeting(listener: Listener, sender: bytes, raw: bytes) -> m.Hello | m.PeerH
 
 class WorkerMesh(Mesh):
     def __init__(self, listener: Listener, root: bytes, session: m.Session) -> None:
-        super().__init__()
+        super().__init__(listener.io_thread)
         self._listener, self._root, self._session = listener, root, session
         self._ranks = {root: ROOT_RANK}
         self._suspicious_until = time.monotonic() + _SUSPICION_SECONDS  # its Hello may be old
@@ -100,8 +100,8 @@ class WorkerMesh(Mesh):
             if connection.fault:
                 raise PeerLost(rank, connection.fault)
 
-    def _take_in_soon(self, rank: int) -> bool:
-        if (arrival := self._listener.receive()) is None:
+    def _take_in_soon(self, rank: int, pause: Pause = give_way) -> bool:
+        if (arrival := self._listener.receive(pause)) is None:
             return False
         sender, raw = arrival
         if (origin := self._ranks.get(sender)) is None:
@@ -114,7 +114,7 @@ class WorkerMesh(Mesh):
         self._deliver(origin, message)
         return True
 
-    def _meet(self, sender: bytes, raw: bytes) -> None:
+    def _meet(self, sender: bytes, raw: memoryview) -> None:
         message = greeting(self._listener, sender, raw)
         if message is None:
             return
@@ -131,7 +131,7 @@ class WorkerMesh(Mesh):
                 raise RootGone  # it gave this run up, and its goodbye never came
             self.send(ROOT_RANK, m.Alive())
 
-    def _transmit(self, rank: int, raw: bytes) -> None:
+    def _transmit(self, rank: int, raw: Raw) -> None:
         if rank in self.connections:
             self.connections[rank].send(raw)
         elif rank != ROOT_RANK:

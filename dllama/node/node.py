@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import Struct
 
 from dllama.backends.cpu import host
+from dllama.backends.cpu.program import CpuProgram
+from dllama.backends.cpu.threads import Threads
 from dllama.backends.program import PIECE_ROWS, Program
 from dllama.backends.reference import addend
 from dllama.errors import DllamaError
@@ -32,8 +34,11 @@ class Peers(Protocol):
     def add(self, partial: Floats, total: Floats) -> None:
         """Adds all nodes' partial sums to `total`."""
 
+    def adder(self, partial: Floats, total: Floats) -> Callable[[], None]:
+        """What does `add` each time that it is called, at less cost."""
+
     def start(self, partial: Floats, total: Floats) -> None:
-        """The same, but returns before they have all come. `partial` is free again."""
+        """Like `add`, but returns before they have all come. `partial` is free again."""
 
     def finish(self, but: int) -> None:
         """Completes what was started, but for that many of the latest."""
@@ -96,11 +101,18 @@ class Node:
         self._tail = [phase for sublayer, phase in phases.items() if sublayer >= last]
         heads = [part for part in self._parts if part.shard.vocab]
         self._heads = sorted(heads, key=lambda part: part.shard.vocab.start)
+        self._lone_cpu = self._find_lone_cpu()
         self.busy_seconds = 0.0  # in `run`, exchanges included
 
     @property
     def holdings(self) -> list[Holding]:
         return [Holding(p.program.device, p.shard, p.program.weight_bytes) for p in self._parts]
+
+    @property
+    def threads(self) -> Threads | None:
+        """Of the CPU's shard, if there is one."""
+        programs = (part.program for part in self._parts)
+        return next((p.threads for p in programs if isinstance(p, CpuProgram)), None)
 
     @property
     def weight_bytes(self) -> int:
@@ -166,6 +178,11 @@ class Node:
         self, phases: list[_Phase], step: Step, x: Floats, peers: Peers | None
     ) -> Floats:
         self._begin(step)
+        if peers and self._lone_cpu:
+            meeting = [phase.segments[0][1] for phase in phases if phase.meeting]
+            if meeting:
+                self._lone_cpu.run_in_turn(meeting, x, peers.adder)
+            phases = phases[len(meeting) :]
         for phase in phases:
             output = self._compute(phase, x)
             if not phase.meeting:
@@ -230,6 +247,17 @@ class Node:
                 phase.segments.append((part.program, index))
                 phase.ends_in_head = part.work.graph.segments[index].output is None
         return dict(sorted(phases.items()))
+
+    def _find_lone_cpu(self) -> CpuProgram | None:
+        """The only program, if it has a part in every sublayer and the host only adds."""
+        match self._parts:
+            case [_Part(CpuProgram() as program)] if all(
+                phase.segments
+                and not (phase.after_sum or (phase.meeting and phase.meeting.routing))
+                for phase in self._phases
+            ):
+                return program
+        return None
 
     def _route(self, routing: HostRouter, x: Floats) -> Routing:
         norm, router, values = routing.norm, routing.router, self._host_values

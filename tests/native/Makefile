@@ -28,7 +28,7 @@ PARITY := tests/test_ops.py tests/test_cpu_kernels.py
 sanitize: $(BUILD)/sanitize/library.so
 	$(IN_ROOT) LIBRARY=$< ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		$(PYTEST) -p other_build -s $(PARITY) -k cpu
+		$(PYTEST) -p other_build -s $(PARITY) tests/test_cpu_wire.py -k cpu
 
 clang: $(BUILD)/clang/library.so
 	$(IN_ROOT) LIBRARY=$< $(PYTEST) -p other_build $(PARITY) -k cpu

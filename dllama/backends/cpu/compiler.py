@@ -26,15 +26,41 @@ from dllama.graph.ops import (
 from dllama.graph.step import MAX_STEP_ROWS
 
 _LOGITS = "logits of the head"
+_IN_PLACE_ROWS = 16  # fewer are copied sooner than their address is found
+_READ_AHEAD_BYTES = 3 << 19
 
 
-@dataclass(frozen=True)
+@dataclass
 class NativeSegment:
     ops: "ctypes.Array[library.Op]"
     labels: list[str]  # each op's kind of work, for profiles
     input: Floats
     output: Floats  # the logits, where the segment ends in a Head
     routed_experts: int  # how many the host chooses for each row; 0 if it does not route
+    reads_once: bool  # only the first op touches the input, and only to read it
+    borrows: bool = False  # that op points at the last x
+
+    def feed(self, x: Floats, rows: int) -> None:
+        """Lets the first op read x where it is, if that is possible. Otherwise it is copied."""
+        if rows >= _IN_PLACE_ROWS and self.reads_once and _are_alike(x, self.input[:rows]):
+            self.ops[0].src, self.borrows = address(x), True
+            return
+        if self.borrows:
+            self.ops[0].src, self.borrows = address(self.input), False
+        self.input[:rows] = x
+
+
+def _are_alike(x: Floats, y: Floats) -> bool:
+    return (x.shape, x.dtype, x.strides) == (y.shape, y.dtype, y.strides) and x.flags.aligned
+
+
+def _reads_input_once(segment: Segment) -> bool:
+    first, *later = segment.ops
+    return (
+        isinstance(first, MatMul | GatedMatMul)
+        and first.src == segment.input not in (first.dst, segment.output)
+        and all(not isinstance(op, Head) and segment.input not in (op.src, op.dst) for op in later)
+    )
 
 
 def _matrix_names(op: Op) -> list[str]:
@@ -104,9 +130,10 @@ class CompiledGraph:
             widths[_LOGITS] = len(graph.weights[head.weight].rows)
         self._buffers = {name: reserve_floats(MAX_STEP_ROWS, n) for name, n in widths.items()}
         self._ropes: dict[Rope, tuple[library.Rope, Floats]] = {}
-        self.segments = [self._segment(segment) for segment in graph.segments]
+        following = [segment.ops[0] for segment in (*graph.segments[1:], *graph.segments[:1])]
+        self.segments = list(map(self._segment, graph.segments, following))
 
-    def _segment(self, segment: Segment) -> NativeSegment:
+    def _segment(self, segment: Segment, following: Op) -> NativeSegment:
         ops, narrow_at = segment.ops, _wanted_only_from(segment)
         labelled: list[tuple[str, library.Op]] = []
         for index, (before, op, after) in enumerate(
@@ -123,12 +150,17 @@ class CompiledGraph:
                 select = self._between(OpKind.CANDIDATES, _LOGITS, _LOGITS)
                 select.choosable = min(max(op.choosable, 0), select.src_width)
                 labelled.append(("candidates", select))
+        if isinstance(following, MatMul | GatedMatMul | Head):
+            ahead = self._op(following)
+            ahead.kind, ahead.cache_bytes = OpKind.READ_AHEAD, _READ_AHEAD_BYTES
+            labelled.append((labelled[-1][0], ahead))
         return NativeSegment(
             (library.Op * len(labelled))(*(native for _, native in labelled)),
             [label for label, _ in labelled],
             self._buffers[segment.input],
             self._buffers[segment.output or _LOGITS],
             max((op.active for op in ops if isinstance(op, Experts) and not op.router), default=0),
+            _reads_input_once(segment),
         )
 
     def _keep_wanted(self, segment: Segment, index: int) -> list[library.Op]:

@@ -15,8 +15,8 @@ from dllama.errors import DllamaError, UsageError
 from dllama.graph.blocks import FORMATS
 
 PATH = Path(__file__).with_name("libdllama_cpu.so")
-API_VERSION = 1
-MAX_PARTS = 3
+API_VERSION = 2
+MAX_PARTS, MAX_NODES = 3, 64
 FORMAT_IDS = {name: index for index, name in enumerate(FORMATS)}
 KV_FORMAT_IDS = {"f32": FORMAT_IDS["f32"], "f16": FORMAT_IDS["f16"], "q80": FORMAT_IDS["q8_0"]}
 ACTIVATION_IDS = {"silu": 1, "gelu_tanh": 2}
@@ -34,6 +34,7 @@ class OpKind(IntEnum):
     ADD = 3
     KEEP_WANTED = 4
     CANDIDATES = 5
+    READ_AHEAD = 6
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -84,7 +85,7 @@ class Op(ctypes.Structure):
         ("bias", c_void_p),
         ("attention", Attention),
         ("mixture", Mixture),
-        ("choosable", c_int),
+        *_fields(c_int, "choosable cache_bytes"),
         ("seconds", c_double),
     )
 
@@ -104,6 +105,16 @@ class Step(ctypes.Structure):
     )
 
 
+class WirePass(ctypes.Structure):
+    _fields_ = (
+        ("machine", c_void_p),
+        ("values", c_size_t),
+        *_fields(c_int, "code_bytes count"),
+        *_fields(c_void_p, "x total packed"),
+        ("parts", c_void_p * MAX_NODES),
+    )
+
+
 _ADDRESS = c_void_p
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "dl_kernels": (_ADDRESS, [c_int]),
@@ -114,6 +125,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "dl_page_bytes": (c_size_t, [POINTER(Attention)]),
     "dl_load": (None, [_ADDRESS, POINTER(Matrix), c_int, c_int, c_int, _ADDRESS, ctypes.c_ssize_t]),
     "dl_run": (c_int, [_ADDRESS, _ADDRESS, c_int, POINTER(Step)]),
+    "dl_read_ahead": (None, [_ADDRESS, c_int]),
+    "dl_wire": (None, [POINTER(WirePass)]),
     "dl_dequantize": (None, [_ADDRESS, c_int, _ADDRESS, c_size_t, _ADDRESS]),
     "dl_route": (
         c_int,

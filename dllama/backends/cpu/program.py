@@ -1,17 +1,20 @@
 """A graph on the CPU: compiled once, then one native call a segment."""
 
-import weakref
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from dllama.backends.cpu import library
 from dllama.backends.cpu.compiler import CompiledGraph
-from dllama.backends.cpu.library import address, check, chosen_kernels, core, open_machine
+from dllama.backends.cpu.library import address, check, chosen_kernels, core
+from dllama.backends.cpu.threads import Threads
 from dllama.errors import DllamaError
 from dllama.graph.blocks import Bytes, Floats
 from dllama.graph.ops import Graph
 from dllama.graph.step import MAX_CANDIDATES, MAX_STEP_ROWS, Candidates, Routing, Step
+
+MeetingMaker = Callable[[Floats, Floats], Callable[[], None]]  # from partial sums and their total
 
 
 class CpuProgram:
@@ -20,10 +23,8 @@ class CpuProgram:
     def __init__(self, graph: Graph, threads: int, isa: str | None = None) -> None:
         kernels = chosen_kernels(isa)
         self.device = f"cpu ({kernels.name}, {threads} thread{'s' * (threads != 1)})"
-        self._machine = open_machine(kernels, threads, int8=graph.activations == "q80")
-        self._stop_threads = weakref.finalize(self, core().dl_close, self._machine)
-        self._stop_threads.atexit = False  # a daemon thread may be in the middle of a step
-        self._open: CompiledGraph | None = CompiledGraph(graph, self._machine)
+        self.threads = Threads(kernels, threads, int8=graph.activations == "q80")
+        self._open: CompiledGraph | None = CompiledGraph(graph, self.threads.machine)
         self.weight_bytes = self._open.weights.nbytes
 
         # The step is copied to arrays that stay put, which costs less than finding its addresses.
@@ -75,7 +76,7 @@ class CpuProgram:
 
     def submit(self, segment: int, x: Floats, routing: Routing | None = None) -> None:
         native, step = self._compiled.segments[segment], self._step
-        native.input[: step.rows] = x
+        native.feed(x, step.rows)
         if native.routed_experts:
             shape = step.rows, native.routed_experts
             if routing is None or not routing.experts.shape == routing.weights.shape == shape:
@@ -84,7 +85,27 @@ class CpuProgram:
             weights = np.ascontiguousarray(routing.weights, np.float32)
             step.routed_experts, step.routed_weights = address(experts), address(weights)
         self._output = native.output
-        check(core().dl_run(self._machine, native.ops, len(native.ops), step))
+        check(core().dl_run(self.threads.machine, native.ops, len(native.ops), step))
+
+    def run_in_turn(self, segments: Sequence[int], x: Floats, prepare: MeetingMaker) -> None:
+        """Runs segments that all read one buffer and write another, with a meeting after each.
+
+        A meeting adds the second to the first. That starts as x, and x ends as it. This is
+        `submit` and `collect` with little Python between two segments: the weights have swept it
+        out of the caches, so each call costs several times what it usually does.
+        """
+        natives = [self._compiled.segments[segment] for segment in segments]
+        first, step, run, machine = natives[0], self._step, core().dl_run, self.threads.machine
+        residual = first.input[: step.rows]
+        residual[:] = x
+        meet = prepare(first.output[: step.rows], residual)
+        for native in natives:
+            if native.borrows:
+                native.feed(residual, step.rows)
+            if status := run(machine, native.ops, len(native.ops), step):
+                check(status)
+            meet()
+        x[:] = residual
 
     def collect(self) -> Floats:
         return self._output[: self._step.rows]
@@ -110,6 +131,6 @@ class CpuProgram:
         return dict(seconds)
 
     def close(self) -> None:
-        self._stop_threads()
+        self.threads.close()
         self._open = None
         self._output = np.zeros((0, 0), np.float32)

@@ -1,67 +1,80 @@
 """Rounds partial sums for the network, and adds them up, with native/wire.c."""
 
-from collections.abc import Sequence
-from ctypes import byref, c_bool, c_char, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import addressof, c_char
+from functools import partial
 
-import numpy as np
-
-from dllama.backends.cpu.library import core
+from dllama.backends.cpu.library import WirePass, core
+from dllama.backends.cpu.threads import Threads
 from dllama.graph.blocks import Floats
 from dllama.graph.ops import FloatType
 
+Packed = bytearray | memoryview  # writable, or it would have no quick way to an address
 _BLOCK = 32
-_first_byte = c_char.from_buffer  # several times quicker than NumPy's way to an address
+_CODE_BYTES = {"q80": 1, "f16": 2, "f32": 4}  # "f16" stands for codes, which cannot overflow
+_first_byte = c_char.from_buffer  # several times quicker than NumPy's way
 
 
 class WireFormat:
-    """For rows of `width` values. "f16" stands for 16-bit codes, which cannot overflow."""
+    """For rows of `width` values, which travel behind a header."""
 
-    def __init__(self, kind: FloatType, width: int) -> None:
-        self._exact, self._wide = kind == "f32" or width % _BLOCK != 0, kind == "f16"
-        blocks = width // _BLOCK
-        self.row_bytes = 4 * width if self._exact else 4 * blocks + (width << self._wide)
-        self._width, self._packed, library = width, bytearray(), core()
-        self._pack, self._add = library.dl_wire_pack, library.dl_wire_add
-        self._pack_sum = library.dl_wire_pack_sum
-        self._pack.argtypes = [c_void_p, c_size_t, c_bool, c_void_p]
-        self._add.argtypes = self._pack_sum.argtypes = [c_void_p, c_int, c_size_t, c_bool, c_void_p]
-        self._pack.restype = self._add.restype = self._pack_sum.restype = None
+    def __init__(
+        self, kind: FloatType, width: int, header: bytes, threads: Threads | None = None
+    ) -> None:
+        self._width, self._header, self._threads = width, header, threads
+        self._code_bytes = _CODE_BYTES["f32" if width % _BLOCK else kind]
+        scales = 0 if self._code_bytes == 4 else width // _BLOCK
+        self._row_bytes = 4 * scales + width * self._code_bytes
 
-    def pack(self, x: Floats) -> bytes:
-        if self._exact:
-            return x.tobytes()
-        if not x.flags.carray:
-            x = x.copy()
-        if len(self._packed) != len(x) * self.row_bytes:
-            self._resize(len(x) * self.row_bytes)
-        self._pack(byref(_first_byte(x.data)), x.size // _BLOCK, self._wide, self._target)
-        return bytes(self._packed)
+    def size(self, rows: int) -> int:
+        return len(self._header) + rows * self._row_bytes
 
-    def pack_sum(self, parts: Sequence[bytes]) -> bytes:
+    def packer(self, x: Floats) -> tuple[bytearray, Callable[[], None]]:
+        """A message, and what fills it from x as it is then. x must be a plain, writable array."""
+        message, native = self._message(len(x))
+        native.source = source = _first_byte(x.data)  # keeps x alive
+        native.x = addressof(source)
+        return message, partial(core().dl_wire, native)
+
+    def adder(self, total: Floats) -> Callable[[Sequence[Packed]], None]:
+        """What sums parts in their order, and adds that. Each must hold all of total's rows."""
+        native = self._pass(len(total))
+        native.target = target = _first_byte(total.data)
+        native.total = addressof(target)
+        return self._summer(native)
+
+    def pack(self, x: Floats) -> bytearray:
+        message, fill = self.packer(x if x.flags.carray else x.copy())
+        fill()
+        return message
+
+    def pack_sum(self, parts: Sequence[Packed]) -> bytearray:
         """Sums the parts in their order. They must be equally long."""
-        if self._exact:
-            return _exact_sum(parts).tobytes()
-        if len(self._packed) != len(parts[0]):
-            self._resize(len(parts[0]))
-        blocks = len(parts[0]) // self.row_bytes * self._width // _BLOCK
-        self._pack_sum(
-            (c_char_p * len(parts))(*parts), len(parts), blocks, self._wide, self._target
-        )
-        return bytes(self._packed)
+        message, native = self._message((len(parts[0]) - len(self._header)) // self._row_bytes)
+        self._summer(native)(parts)
+        return message
 
-    def add(self, parts: Sequence[bytes], total: Floats) -> None:
-        """Sums the parts in their order, and adds that. Each must hold all of total's rows."""
-        if self._exact:
-            total += _exact_sum(parts).reshape(total.shape)
-        else:
-            addresses, target = (c_char_p * len(parts))(*parts), byref(_first_byte(total.data))
-            self._add(addresses, len(parts), total.size // _BLOCK, self._wide, target)
+    def add(self, parts: Sequence[Packed], total: Floats) -> None:
+        self.adder(total)(parts)
 
-    def _resize(self, size: int) -> None:
-        self._packed = bytearray(size)
-        self._target = byref(_first_byte(self._packed))
+    def _pass(self, rows: int) -> WirePass:
+        machine = self._threads and self._threads.machine
+        return WirePass(machine, rows * self._width, self._code_bytes)
 
+    def _message(self, rows: int) -> tuple[bytearray, WirePass]:
+        message, native = bytearray(self.size(rows)), self._pass(rows)
+        message[: len(self._header)] = self._header
+        native.target = target = _first_byte(message, len(self._header))
+        native.packed = addressof(target)
+        return message, native
 
-def _exact_sum(parts: Sequence[bytes]) -> Floats:
-    first, *rest = (np.frombuffer(part, np.float32) for part in parts)
-    return sum(rest, first)
+    def _summer(self, native: WirePass) -> Callable[[Sequence[Packed]], None]:
+        addresses, start, run = native.parts, len(self._header), core().dl_wire
+
+        def sum_up(parts: Sequence[Packed]) -> None:
+            for index, part in enumerate(parts):
+                addresses[index] = addressof(_first_byte(part, start))
+            native.count = len(parts)
+            run(native)
+
+        return sum_up

@@ -7,14 +7,16 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { API_VERSION = 1, PAGE_POSITIONS = 64, MAX_HEAD_DIM = 256, MAX_PARTS = 3 };
+enum { API_VERSION = 2, PAGE_POSITIONS = 64, MAX_HEAD_DIM = 256, MAX_PARTS = 3, MAX_NODES = 64 };
 
 typedef enum {
     F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
     FORMAT_COUNT
 } Format;
 typedef enum { LINEAR, SILU, GELU_TANH } Activation;
-typedef enum { OP_MATMUL, OP_ATTEND, OP_EXPERTS, OP_ADD, OP_KEEP_WANTED, OP_CANDIDATES } OpKind;
+typedef enum {
+    OP_MATMUL, OP_ATTEND, OP_EXPERTS, OP_ADD, OP_KEEP_WANTED, OP_CANDIDATES, OP_READ_AHEAD
+} OpKind;
 typedef enum { OK, OUT_OF_MEMORY, BAD_INDEX } Status;
 
 typedef struct Kernels Kernels;
@@ -71,6 +73,7 @@ typedef struct {
     Attention attention;
     Mixture mixture;
     int choosable;
+    int cache_bytes; // how much each thread may read ahead of these parts
     double seconds; // grows while the step is timed
 } Op;
 
@@ -94,6 +97,18 @@ typedef struct {
     bool timed;
 } Step;
 
+// x, or else the sum of the parts, is added to total, or else packed.
+typedef struct {
+    Machine *machine; // lends its threads; may be NULL
+    size_t values;
+    int code_bytes; // 1 or 2 with a scale for each block, 4 for plain floats
+    int count;
+    const float *x;
+    float *total;
+    uint8_t *packed;
+    const uint8_t *parts[MAX_NODES];
+} WirePass;
+
 EXPORT int dl_api_version(void);
 // The kernel sets that this CPU can run, best first; NULL past the last.
 EXPORT const Kernels *dl_kernels(int index);
@@ -109,6 +124,9 @@ EXPORT size_t dl_page_bytes(const Attention *attention);
 EXPORT void dl_load(Machine *machine, const Matrix *matrix, int expert, int first_row, int rows,
                     const uint8_t *raw, ptrdiff_t row_stride);
 EXPORT Status dl_run(Machine *machine, Op *ops, int count, const Step *step);
+// Does the caller's part of the last OP_READ_AHEAD until the descriptor is readable, or for a moment.
+EXPORT void dl_read_ahead(Machine *machine, int descriptor);
+EXPORT void dl_wire(const WirePass *pass);
 
 EXPORT void dl_dequantize(const Kernels *kernels, Format format, const uint8_t *raw, size_t blocks,
                           float *values);

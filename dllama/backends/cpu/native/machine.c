@@ -20,7 +20,7 @@ Machine *dl_open(const Kernels *kernels, int threads, bool int8) {
     machine->threads = threads;
     machine->int8 = int8;
     machine->fanned = gains_by_fanning();
-    machine->pool = pool_open(threads);
+    machine->pool = pool_open(threads, read_ahead, machine);
     if (machine->pool) return machine;
     free(machine);
     return NULL;
@@ -133,6 +133,7 @@ static Status run_op(Machine *machine, const Op *op, const Step *step, int *rows
     case OP_EXPERTS: return mix_experts(machine, op, step, *rows);
     case OP_ADD: return add(machine, op, *rows);
     case OP_KEEP_WANTED: *rows = step->wanted_count; return keep_wanted(op, step);
+    case OP_READ_AHEAD: plan_read_ahead(machine, op, *rows); return OK;
     default: return select_candidates(machine, op, step);
     }
 }

@@ -1,6 +1,8 @@
 // The state that ops share: kernels, threads and scratch memory.
 #pragma once
 
+#include <stdatomic.h>
+
 #include "kernels.h"
 #include "pool.h"
 
@@ -10,10 +12,17 @@ typedef struct {
     size_t bytes;
 } Scratch;
 
+// The weights that a thread will read first. Only prefetches follow it, so a stale value is harmless.
+typedef struct {
+    _Atomic uintptr_t next, stop;
+    _Atomic uintptr_t twin; // from gate to up; 0 if there is one run
+} Upcoming;
+
 typedef struct {
     _Alignas(128) int64_t prepared_for; // the product whose input this thread has a copy of
     int64_t streaming_for;              // the product of its last task,
     int next_task;                      // and the task whose weights it has begun to fetch
+    Upcoming upcoming;
 } ThreadState;
 
 // What a scratch area holds. One op's areas are live together; only HANDED_OVER outlives its op.
@@ -64,6 +73,11 @@ Status multiply(Machine *machine, const Product *product);
 Status attend(Machine *machine, const Op *op, const Step *step);
 Status mix_experts(Machine *machine, const Op *op, const Step *step, int rows);
 Status select_candidates(Machine *machine, const Op *op, const Step *step);
+
+// How many matrix rows make a task of a product.
+int task_height(const Machine *machine, const Matrix *parts, int part_count, int rows);
+void plan_read_ahead(Machine *machine, const Op *op, int rows);
+Chore read_ahead;
 
 // Softmax and top-k over one row's scores, the same to the bit on every machine.
 void choose_experts(const float *scores, int count, int active, bool normalize, int32_t *experts,

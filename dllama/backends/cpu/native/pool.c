@@ -26,6 +26,8 @@ typedef struct {
 struct Pool {
     Task *task;
     const void *job;
+    Chore *chore;
+    void *owner;
     int threads, started, generation;
     _Alignas(APART) atomic_int unfinished;
     _Alignas(APART) atomic_int sleepers;
@@ -95,8 +97,11 @@ static bool is_idle(Worker *worker) {
 static void *serve(void *argument) {
     Worker *worker = argument;
     Pool *pool = worker->pool;
+    int self = (int)(worker - pool->workers);
     while (!atomic_load(&pool->closing)) {
         for (Wait wait = {0}; is_idle(worker); relax(&wait)) {
+            // Chores come while the host is at a meeting, for which ZeroMQ's thread needs a core.
+            if (pool->chore(pool->owner, self)) wait.waited = SPIN_SECONDS;
             if (wait.waited < YIELD_SECONDS) continue;
             pthread_mutex_lock(&pool->mutex);
             atomic_fetch_add(&pool->sleepers, 1);
@@ -104,7 +109,7 @@ static void *serve(void *argument) {
             pthread_mutex_unlock(&pool->mutex);
             wait = (Wait){0};
         }
-        work(pool, (int)(worker - pool->workers));
+        work(pool, self);
     }
     return NULL;
 }
@@ -140,12 +145,14 @@ void pool_run(Pool *pool, Task *task, const void *job, int count) {
     for (Wait wait = {0}; atomic_load(&pool->unfinished);) relax(&wait);
 }
 
-Pool *pool_open(int threads) {
+Pool *pool_open(int threads, Chore *chore, void *owner) {
     size_t bytes = sizeof(Pool) + threads * sizeof(Worker);
     void *memory;
     if (posix_memalign(&memory, APART, bytes)) return NULL;
     Pool *pool = memset(memory, 0, bytes);
     pool->threads = threads;
+    pool->chore = chore;
+    pool->owner = owner;
     pool->generation = generation;
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);

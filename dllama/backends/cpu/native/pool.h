@@ -1,10 +1,14 @@
 // Persistent threads that share out numbered tasks. The calling thread is number 0.
 #pragma once
 
+#include <stdbool.h>
+
 typedef struct Pool Pool;
 typedef void Task(const void *job, int task, int thread);
+// A few microseconds of what a thread does between jobs. False if there is nothing to do.
+typedef bool Chore(void *owner, int thread);
 
-Pool *pool_open(int threads); // NULL if the system refuses
+Pool *pool_open(int threads, Chore *chore, void *owner); // NULL if the system refuses
 void pool_close(Pool *pool);
 // Runs tasks 0 to count - 1 and returns when all are done. One thread calls at a time.
 void pool_run(Pool *pool, Task *task, const void *job, int count);

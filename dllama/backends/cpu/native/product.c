@@ -78,6 +78,7 @@ static Turn take_turn(Machine *machine, int task, int thread) {
     ThreadState *state = &machine->states[thread];
     Turn turn = {state->streaming_for != machine->products || state->next_task != task,
                  machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : INT16_MAX};
+    atomic_store_explicit(&state->upcoming.stop, 0, memory_order_relaxed);
     state->streaming_for = machine->products;
     state->next_task = task + 1;
     return turn;
@@ -163,12 +164,17 @@ static size_t lay_out_inputs(Job *job) {
     return bytes;
 }
 
+int task_height(const Machine *machine, const Matrix *parts, int part_count, int rows) {
+    int height = rows > 16 ? TASK_ROWS : SLICE;
+    for (int part = 0; part < part_count; part++)
+        height = max_int(height, strip_rows(machine->kernels->lanes, parts[part].format));
+    return height;
+}
+
 Status multiply(Machine *machine, const Product *p) {
     Job job = {.machine = machine, .product = *p};
     int tokens = min_int(p->rows, TASK_TOKENS);
-    job.height = tokens > 16 ? TASK_ROWS : SLICE;
-    for (int part = 0; part < p->part_count; part++)
-        job.height = max_int(job.height, strip_rows(machine->kernels->lanes, p->parts[part].format));
+    job.height = task_height(machine, p->parts, p->part_count, tokens);
     for (int part = 0; part < (p->activation ? 1 : p->part_count); part++)
         job.batch_tasks += ceil_div(p->parts[part].rows, job.height);
     job.sums_count = 2 * tokens * TASK_ROWS;

@@ -1,17 +1,15 @@
 // Partial sums as they cross the network: an f32 scale for each block of 32 values, and then all
-// the codes, of 8 or 16 bits. Adding them up gives the same bits on every machine.
+// the codes, of 8 or 16 bits; or plain floats. Adding them up gives the same bits on every machine.
 #include <string.h>
 
-#include "api.h"
+#include "machine.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
-enum { BLOCK = 32, LANES = 8, VECTORS = BLOCK / LANES };
+enum { BLOCK = 32, LANES = 8, VECTORS = BLOCK / LANES, TASK_BLOCKS = 512 };
 
 // Messages and residuals are not aligned.
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float Scale __attribute__((aligned(1), may_alias));
+typedef float Unaligned __attribute__((aligned(1), may_alias));
 typedef int16_t WideCode __attribute__((aligned(1), may_alias));
 
 // What to read, and where its sum goes.
@@ -19,7 +17,7 @@ typedef struct {
     const float *x;
     const uint8_t *const *parts;
     int count;
-    size_t blocks;
+    size_t blocks, first, stop; // of the whole, and those of a task
     float *total;
     uint8_t *packed;
 } Job;
@@ -47,10 +45,10 @@ INLINE float largest_magnitude(const float *x) {
 INLINE int32_t rounded(float x) { return bits_of(x + 0x1.8p23f); }
 
 INLINE size_t codes_at(size_t blocks, size_t block, bool wide) {
-    return blocks * sizeof(Scale) + block * (BLOCK << wide);
+    return blocks * sizeof(float) + block * (BLOCK << wide);
 }
 
-INLINE void pack_block(const float *restrict x, bool wide, Scale *scale, uint8_t *restrict codes) {
+INLINE void pack_block(const float *restrict x, bool wide, Unaligned *scale, uint8_t *restrict codes) {
     *scale = largest_magnitude(x) / (wide ? INT16_MAX : INT8_MAX);
     float inverse = 1 / *scale;
     if (wide)
@@ -62,7 +60,7 @@ INLINE void pack_block(const float *restrict x, bool wide, Scale *scale, uint8_t
 typedef void Summing(Job job, size_t block, bool wide, Floats sums[VECTORS]);
 
 INLINE void run_blocks(Job job, bool wide, Summing sum_block) {
-    for (size_t block = 0; block < job.blocks; block++) {
+    for (size_t block = job.first; block < job.stop; block++) {
         Floats sums[VECTORS];
         if (job.total) {
             sum_block(job, block, wide, sums);
@@ -70,7 +68,7 @@ INLINE void run_blocks(Job job, bool wide, Summing sum_block) {
             continue;
         }
         if (!job.x) sum_block(job, block, wide, sums);
-        pack_block(job.x ? job.x + block * BLOCK : (const float *)sums, wide, (Scale *)job.packed + block,
+        pack_block(job.x ? job.x + block * BLOCK : (const float *)sums, wide, (Unaligned *)job.packed + block,
                    job.packed + codes_at(job.blocks, block, wide));
     }
 }
@@ -78,7 +76,7 @@ INLINE void run_blocks(Job job, bool wide, Summing sum_block) {
 static inline void sum_portable(Job job, size_t block, bool wide, Floats sums[VECTORS]) {
     float values[BLOCK] = {0};
     for (int part = 0; part < job.count; part++) {
-        float scale = ((const Scale *)job.parts[part])[block];
+        float scale = ((const Unaligned *)job.parts[part])[block];
         const uint8_t *codes = job.parts[part] + codes_at(job.blocks, block, wide);
         for (int i = 0; i < BLOCK; i++) values[i] += scale * (wide ? ((const WideCode *)codes)[i] : (int8_t)codes[i]);
     }
@@ -96,7 +94,7 @@ static void run_portable(Job job, bool wide) {
 static inline void sum_avx2(Job job, size_t block, bool wide, Floats sums[VECTORS]) {
     for (int v = 0; v < VECTORS; v++) sums[v] = (Floats){0};
     for (int part = 0; part < job.count; part++) {
-        float scale = ((const Scale *)job.parts[part])[block];
+        float scale = ((const Unaligned *)job.parts[part])[block];
         const uint8_t *codes = job.parts[part] + codes_at(job.blocks, block, wide);
         for (int v = 0; v < VECTORS; v++) {
             Ints whole = wide ? WIDENED((const WideCode *)codes + v * LANES) : WIDENED((const int8_t *)codes + v * LANES);
@@ -110,24 +108,38 @@ __attribute__((target("avx2"))) static void run_avx2(Job job, bool wide) {
 }
 #endif
 
-static void run(Job job, bool wide) {
+static void run_floats(const WirePass *pass, size_t first, size_t count) {
+    float sums[TASK_BLOCKS * BLOCK];
+    memcpy(sums, (pass->x ? (const uint8_t *)pass->x : pass->parts[0]) + first * sizeof(float), count * sizeof(float));
+    for (int part = 1; part < pass->count; part++)
+        for (size_t i = 0; i < count; i++) sums[i] += ((const Unaligned *)pass->parts[part])[first + i];
+    if (pass->total)
+        for (size_t i = 0; i < count; i++) pass->total[first + i] += sums[i];
+    else memcpy(pass->packed + first * sizeof(float), sums, count * sizeof(float));
+}
+
+static void run_task(const void *argument, int task, int thread) {
+    const WirePass *pass = argument;
+    size_t first = (size_t)task * TASK_BLOCKS * BLOCK, count = pass->values - first;
+    if (count > TASK_BLOCKS * BLOCK) count = TASK_BLOCKS * BLOCK;
+    if (pass->code_bytes == sizeof(float)) {
+        run_floats(pass, first, count);
+        return;
+    }
+    Job job = {pass->x,       pass->parts,             pass->count, pass->values / BLOCK,
+               first / BLOCK, (first + count) / BLOCK, pass->total, pass->packed};
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx2")) {
-        run_avx2(job, wide);
+        run_avx2(job, pass->code_bytes == 2);
         return;
     }
 #endif
-    run_portable(job, wide);
+    run_portable(job, pass->code_bytes == 2);
 }
 
-EXPORT void dl_wire_pack(const float *x, size_t blocks, bool wide, uint8_t *packed) {
-    run((Job){.x = x, .blocks = blocks, .packed = packed}, wide);
-}
-
-EXPORT void dl_wire_pack_sum(const uint8_t *const *parts, int count, size_t blocks, bool wide, uint8_t *packed) {
-    run((Job){.parts = parts, .count = count, .blocks = blocks, .packed = packed}, wide);
-}
-
-EXPORT void dl_wire_add(const uint8_t *const *parts, int count, size_t blocks, bool wide, float *total) {
-    run((Job){.parts = parts, .count = count, .blocks = blocks, .total = total}, wide);
+void dl_wire(const WirePass *pass) {
+    int tasks = (int)(round_up(pass->values, TASK_BLOCKS * BLOCK) / (TASK_BLOCKS * BLOCK));
+    if (pass->machine) pool_run(pass->machine->pool, run_task, pass, tasks);
+    else
+        for (int task = 0; task < tasks; task++) run_task(pass, task, 0);
 }

@@ -1,0 +1,66 @@
+"""Partial sums, as they are rounded for the network and added up."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from dllama.backends.cpu.library import chosen_kernels
+from dllama.backends.cpu.threads import Threads
+from dllama.backends.cpu.wire import WireFormat
+
+HEADER = b"h"  # of an odd length, so that nothing behind it is aligned
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("q80", 127), ("f16", 32767), ("f32", np.inf)])
+def test_partial_sums_are_rounded_by_block_and_added_in_order(kind, steps):
+    rng, wire = np.random.default_rng(0), WireFormat(kind, 96, HEADER)
+    blocks = rng.standard_normal((3, 15, 32)) * 10.0 ** rng.integers(-20, 20, (3, 15, 1))
+    blocks[:, 0] = 0
+    parts = blocks.astype(np.float32).reshape(3, 5, 96)
+    packed, (*rounded, total) = (
+        [wire.pack(part) for part in parts],
+        np.zeros((4, 5, 96), np.float32),
+    )
+    for one, values in zip(packed, rounded, strict=True):
+        assert len(one) == wire.size(5)
+        wire.add([one], values)
+    error = np.abs(np.array(rounded) - parts).reshape(blocks.shape)
+    assert (error <= 0.51 * np.abs(blocks).max(-1, keepdims=True) / steps).all()
+    total[:] = parts[0]
+    wire.add(packed, total)
+    assert np.array_equal(total, parts[0] + (rounded[0] + rounded[1] + rounded[2]))
+    assert wire.pack_sum(packed) == wire.pack(rounded[0] + rounded[1] + rounded[2])
+
+
+@pytest.mark.parametrize("kind", ["q80", "f16"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_survives_the_wire(kind, value):
+    x, wire = np.ones((1, 64), np.float32), WireFormat(kind, 64, HEADER)
+    x[0, 37] = value
+    wire.add([wire.pack_sum([wire.pack(x)])], x := np.zeros_like(x))
+    assert not np.isfinite(x[0, 37])
+    assert np.allclose(x[0, :32], 1)
+
+
+@pytest.mark.parametrize(("kind", "width"), [("q80", 4128), ("f16", 4128), ("q80", 4131)])
+def test_threads_and_tasks_change_no_bit(kind, width):
+    parts = np.random.default_rng(0).standard_normal((3, 13, width), np.float32)
+    expected, found = parts[0].copy(), parts[0].copy()
+    lone = WireFormat(kind, width, HEADER)
+    for row in range(13):  # a row is a single task
+        lone.add([lone.pack_sum([lone.pack(p[row, None]) for p in parts])], expected[row, None])
+    with closing(Threads(chosen_kernels(None), 3, int8=True)) as threads:
+        wire = WireFormat(kind, width, HEADER, threads)
+        wire.add([wire.pack_sum([wire.pack(part) for part in parts])], found)
+    assert np.array_equal(found, expected)
+    assert np.allclose(found, parts[0] + parts.sum(0), atol=0.1)
+
+
+def test_a_packer_sends_what_its_array_holds_at_each_call():
+    x, wire = np.zeros((2, 64), np.float32), WireFormat("q80", 64, HEADER)
+    message, fill = wire.packer(x)
+    for value in (1, -3):
+        x[:] = value
+        fill()
+        assert message == wire.pack(np.full((2, 64), value, np.float32))
