@@ -6,7 +6,6 @@ import socket
 from contextlib import closing
 
 import msgspec
-import numpy as np
 import pytest
 import zmq
 from clusters import CPU_ONLY, SMALL, assert_serves
@@ -175,6 +174,10 @@ def test_a_message_out_of_order_is_refused(worker, state):
         {"wanted": [2, 1]},
         {"temperatures": [1]},
         {"residual": bytes(512)},
+        {"format": "q4_0"},
+        {"format": "q4_k", "residual": b""},
+        {"format": "f64"},
+        {"scale": float("nan")},
     ],
     ids=lambda changes: next(iter(changes)),
 )
@@ -242,7 +245,7 @@ def meeting_with(worker, message):
         return found
 
 
-SUM = WireFormat(SPEC.activations, CONFIG.dim, m.SUM_HEADER).pack(np.ones((3, CONFIG.dim), "f4"))
+SUM, _ = WireFormat(SPEC.activations, CONFIG.dim, m.SUM_HEADER).summer(3)
 
 
 @pytest.mark.parametrize("size", [1, len(SUM) - 1, len(SUM) + 1, 2 * len(SUM) - 1])

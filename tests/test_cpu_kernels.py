@@ -40,7 +40,8 @@ def attention(heads, kv_heads, head_dim, src="x", dst="y"):
 def test_dequantize_agrees_with_gguf(kind):
     columns = max(FORMATS[kind].block_values, 7) * 3
     raw = random_rows(np.random.default_rng(0), kind, 13, columns, 1.0)
-    assert np.allclose(host.dequantize(raw, kind), dequantize(raw, kind), rtol=1e-6, atol=1e-6)
+    # To the bit: the nodes of a cluster each unpack the embeddings, and must agree.
+    assert np.array_equal(host.dequantize(raw, kind), dequantize(raw, kind))
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -12,6 +12,23 @@ from dllama.backends.cpu.wire import WireFormat
 HEADER = b"h"  # of an odd length, so that nothing behind it is aligned
 
 
+def pack(wire, x):
+    message, fill = wire.packer(x)
+    fill()
+    return message
+
+
+def pack_sum(wire, parts):
+    rows = (len(parts[0]) - len(HEADER)) // (len(wire.summer(1)[0]) - len(HEADER))
+    message, fill = wire.summer(rows)
+    fill(parts)
+    return message
+
+
+def add(wire, parts, total):
+    wire.adder(total)(parts)
+
+
 @pytest.mark.parametrize(("kind", "steps"), [("q80", 127), ("f16", 32767), ("f32", np.inf)])
 def test_partial_sums_are_rounded_by_block_and_added_in_order(kind, steps):
     rng, wire = np.random.default_rng(0), WireFormat(kind, 96, HEADER)
@@ -19,18 +36,18 @@ def test_partial_sums_are_rounded_by_block_and_added_in_order(kind, steps):
     blocks[:, 0] = 0
     parts = blocks.astype(np.float32).reshape(3, 5, 96)
     packed, (*rounded, total) = (
-        [wire.pack(part) for part in parts],
+        [pack(wire, part) for part in parts],
         np.zeros((4, 5, 96), np.float32),
     )
     for one, values in zip(packed, rounded, strict=True):
-        assert len(one) == wire.size(5)
-        wire.add([one], values)
+        assert len(one) == 1 + 15 * {"q80": 36, "f16": 68, "f32": 128}[kind]
+        add(wire, [one], values)
     error = np.abs(np.array(rounded) - parts).reshape(blocks.shape)
     assert (error <= 0.51 * np.abs(blocks).max(-1, keepdims=True) / steps).all()
     total[:] = parts[0]
-    wire.add(packed, total)
+    add(wire, packed, total)
     assert np.array_equal(total, parts[0] + (rounded[0] + rounded[1] + rounded[2]))
-    assert wire.pack_sum(packed) == wire.pack(rounded[0] + rounded[1] + rounded[2])
+    assert pack_sum(wire, packed) == pack(wire, rounded[0] + rounded[1] + rounded[2])
 
 
 @pytest.mark.parametrize("kind", ["q80", "f16"])
@@ -38,7 +55,7 @@ def test_partial_sums_are_rounded_by_block_and_added_in_order(kind, steps):
 def test_a_value_that_is_not_finite_survives_the_wire(kind, value):
     x, wire = np.ones((1, 64), np.float32), WireFormat(kind, 64, HEADER)
     x[0, 37] = value
-    wire.add([wire.pack_sum([wire.pack(x)])], x := np.zeros_like(x))
+    add(wire, [pack_sum(wire, [pack(wire, x)])], x := np.zeros_like(x))
     assert not np.isfinite(x[0, 37])
     assert np.allclose(x[0, :32], 1)
 
@@ -49,10 +66,10 @@ def test_threads_and_tasks_change_no_bit(kind, width):
     expected, found = parts[0].copy(), parts[0].copy()
     lone = WireFormat(kind, width, HEADER)
     for row in range(13):  # a row is a single task
-        lone.add([lone.pack_sum([lone.pack(p[row, None]) for p in parts])], expected[row, None])
+        add(lone, [pack_sum(lone, [pack(lone, p[row, None]) for p in parts])], expected[row, None])
     with closing(Threads(chosen_kernels(None), 3, int8=True)) as threads:
         wire = WireFormat(kind, width, HEADER, threads)
-        wire.add([wire.pack_sum([wire.pack(part) for part in parts])], found)
+        add(wire, [pack_sum(wire, [pack(wire, part) for part in parts])], found)
     assert np.array_equal(found, expected)
     assert np.allclose(found, parts[0] + parts.sum(0), atol=0.1)
 
@@ -63,4 +80,4 @@ def test_a_packer_sends_what_its_array_holds_at_each_call():
     for value in (1, -3):
         x[:] = value
         fill()
-        assert message == wire.pack(np.full((2, 64), value, np.float32))
+        assert message == pack(wire, np.full((2, 64), value, np.float32))

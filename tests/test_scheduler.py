@@ -13,6 +13,7 @@ from workers import running_workers
 from dllama.engine.requests import RequestFailed
 from dllama.engine.sampling import Sampler, Sampling
 from dllama.errors import ContextFull, DllamaError, WorkerLost
+from dllama.node.stored_rows import StoredRows
 
 LENGTHS = (1, 150, 7, 64, 65, 200, 33, 128)
 SAMPLINGS = ({"temperature": 0}, {}, {"top_p": 1, "temperature": 2}, {"presence_penalty": 1})
@@ -145,9 +146,10 @@ def test_logits_that_are_not_finite_fail_that_request_alone():
     with tiny_engine(kv_contexts=2) as engine:
         submit = engine.runner.submit
 
-        def poisoned(step, x):
+        def poisoned(step, embeddings):
+            x = embeddings.values()
             x[step.positions == 99] = np.nan
-            submit(step, x)
+            submit(step, StoredRows.of(x))
 
         engine.runner.submit = poisoned
         engine.add(healthy := crowd(engine)[0])

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dllama.cluster.messages import ProtocolError, Result, Run
-from dllama.graph.blocks import Floats
+from dllama.graph.blocks import FORMATS, Floats
 from dllama.graph.shard import Span
 from dllama.graph.step import Candidates, Step
+from dllama.node.stored_rows import StoredRows
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 
@@ -25,7 +26,7 @@ def as_array(
     return np.frombuffer(data, kind).reshape(rows, columns)
 
 
-def run_message(step: Step, x: Floats) -> Run:
+def run_message(step: Step, rows: StoredRows) -> Run:
     """The residual is never rounded: its few huge values would wipe out their neighbours."""
     return Run(
         step.positions.tolist(),
@@ -35,7 +36,9 @@ def run_message(step: Step, x: Floats) -> Run:
         step.wanted.tolist(),
         step.temperatures.tolist(),
         step.candidates,
-        x.tobytes(),
+        rows.raw.tobytes(),
+        rows.format,
+        rows.scale,
     )
 
 
@@ -50,7 +53,8 @@ def read_run(run: Run, dim: int) -> tuple[Step, Floats]:
         np.array(run.temperatures, np.float32),
         run.candidates,
     )
-    return step, as_array(run.residual, np.float32, len(run.positions), dim).copy()
+    raw = as_array(run.residual, np.uint8, len(run.positions), FORMATS[run.format].row_bytes(dim))
+    return step, StoredRows(raw, run.format, run.scale).values()
 
 
 def result_message(found: Candidates | None) -> Result:

@@ -83,6 +83,8 @@ def check_run(spec: ModelSpec, run: Run) -> None:
     require(
         all(a < b for a, b in pairwise([-1, *wanted, rows])), "the wanted rows are out of order"
     )
+    block = FORMATS.get(run.format)
+    require(block and not spec.config.dim % block.block_values, "the residual's format is unusable")
     require(len(run.temperatures) == len(wanted), "the temperatures do not match the wanted rows")
     sizes = [(sequence, len(list(members))) for sequence, members in groupby(run.sequences)]
     require([s for s, _ in sizes] == list(range(len(run.pages))), "the sequences are out of order")

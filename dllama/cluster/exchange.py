@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial as bound
 from itertools import pairwise
 from time import perf_counter
 
@@ -14,6 +13,7 @@ from dllama.cluster.sockets import give_way
 from dllama.graph.blocks import Floats
 from dllama.models.decoder import ModelSpec
 
+Round = Callable[[], None]  # of messages. It queues the next, or else counts its meeting as done.
 _SCATTER_VALUES = 1 << 16  # from here on, fewer bytes are worth a second round of messages
 
 
@@ -26,56 +26,38 @@ class Exchange:
     def __init__(
         self, mesh: Mesh, group: Sequence[int], rank: int, spec: ModelSpec, threads: Threads | None
     ) -> None:
-        self._mesh, self._group, self._place = mesh, group, group.index(rank)
+        self._mesh, self._place = mesh, group.index(rank)
         self._peers = [other for other in group if other != rank]
         self._wire = WireFormat(spec.activations, spec.config.dim, SUM_HEADER, threads)
         self._pause = threads.read_ahead if threads else give_way
         # All nodes send their rounds in one order, so that is the order in which to take them in.
-        self._rounds: deque[Callable[[], None]] = deque()
+        self._rounds: deque[Round] = deque()
         self._unfinished = 0
         self.seconds = 0.0
 
-    def add(self, partial: Floats, total: Floats) -> None:
-        if partial.size >= _SCATTER_VALUES:
-            self.start(partial, total)
-            self.finish(0)
-            return
-        started, own = perf_counter(), self._wire.pack(partial)
-        self._mesh.send_sum(self._peers, own)
-        self._wire.add(self._parts(own), total)
-        self.seconds += perf_counter() - started
+    def add(self, partial: Floats, total: Floats, lanes: int = 1) -> None:
+        self.adder(partial if partial.flags.carray else partial.copy(), total, lanes)()
 
-    def adder(self, partial: Floats, total: Floats) -> Callable[[], None]:
-        if partial.size >= _SCATTER_VALUES:
-            return bound(self.add, partial, total)
-        (own, pack), add = self._wire.packer(partial), self._wire.adder(total)
-        send, peers = self._mesh.send_sum, self._peers
+    def adder(self, partial: Floats, total: Floats, lanes: int) -> Callable[[], None]:
+        scatters = len(partial) > len(self._peers) > 1 and partial.size >= _SCATTER_VALUES
+        first_round = (self._by_strips if scatters else self._all_to_all)(partial, total)
+        rounds = self._rounds
 
         def meet() -> None:
             started = perf_counter()
-            pack()
-            send(peers, own)
-            add(self._parts(own))
+            for _ in range(len(rounds)):  # these have had a lane's time to arrive
+                rounds.popleft()()
+            self._unfinished += 1
+            first_round()
+            while self._unfinished >= lanes:
+                rounds.popleft()()
             self.seconds += perf_counter() - started
 
         return meet
 
-    def start(self, partial: Floats, total: Floats) -> None:
-        started, nodes = perf_counter(), len(self._group)
-        for _ in range(len(self._rounds)):  # these have had a lane's time to arrive
-            self._rounds.popleft()()
-        self._unfinished += 1
-        if len(partial) >= nodes > 2 and partial.size >= _SCATTER_VALUES:
-            self._scatter(partial, total)
-        else:
-            own = self._wire.pack(partial)
-            self._mesh.send_sum(self._peers, own)
-            self._rounds.append(bound(self._add_up, own, total))
-        self.seconds += perf_counter() - started
-
-    def finish(self, but: int) -> None:
+    def finish(self) -> None:
         started = perf_counter()
-        while self._unfinished > but:
+        while self._unfinished:
             self._rounds.popleft()()
         self.seconds += perf_counter() - started
 
@@ -84,30 +66,49 @@ class Exchange:
         parts.insert(self._place, own)
         return parts
 
-    def _add_up(self, own: bytearray, total: Floats) -> None:
-        self._wire.add(self._parts(own), total)
-        self._unfinished -= 1
+    def _all_to_all(self, partial: Floats, total: Floats) -> Round:
+        (own, pack), add = self._wire.packer(partial), self._wire.adder(total)
 
-    def _scatter(self, partial: Floats, total: Floats) -> None:
+        def send() -> None:
+            pack()
+            self._mesh.send_sum(self._peers, own)
+            self._rounds.append(add_up)
+
+        def add_up() -> None:
+            add(self._parts(own))
+            self._unfinished -= 1
+
+        return send
+
+    def _by_strips(self, partial: Floats, total: Floats) -> Round:
         """Each node sums a strip of the rows, and tells the others."""
-        nodes = len(self._group)
+        mesh, wire, nodes = self._mesh, self._wire, len(self._peers) + 1
         edges = pairwise(len(partial) * index // nodes for index in range(nodes + 1))
         strips = [slice(*edge) for edge in edges]
         own_strip = strips.pop(self._place)
-        for rank, strip in zip(self._peers, strips, strict=True):
-            self._mesh.send_sum([rank], self._wire.pack(partial[strip]))
-        own = self._wire.pack(partial[own_strip])
+        (own, pack_own), add_own = wire.packer(partial[own_strip]), wire.adder(total[own_strip])
+        summed, sum_up = wire.summer(own_strip.stop - own_strip.start)
+        others = [
+            ([rank], *wire.packer(partial[strip]), wire.adder(total[strip]))
+            for rank, strip in zip(self._peers, strips, strict=True)
+        ]
+
+        def scatter() -> None:
+            for peer, message, pack, _ in others:
+                pack()
+                mesh.send_sum(peer, message)
+            pack_own()
+            self._rounds.append(reduce)
 
         def reduce() -> None:
-            summed = self._wire.pack_sum(self._parts(own))
-            self._mesh.send_sum(self._peers, summed)
-            self._wire.add([summed], total[own_strip])
+            sum_up(self._parts(own))
+            mesh.send_sum(self._peers, summed)
+            add_own([summed])
             self._rounds.append(gather)
 
         def gather() -> None:
-            for rank, strip in zip(self._peers, strips, strict=True):
-                size = self._wire.size(strip.stop - strip.start)
-                self._wire.add(self._mesh.receive_sums([rank], size, self._pause), total[strip])
+            for peer, message, _, add in others:
+                add(mesh.receive_sums(peer, len(message), self._pause))
             self._unfinished -= 1
 
-        self._rounds.append(reduce)
+        return scatter

@@ -139,6 +139,8 @@ class Run(_Message):
     temperatures: list[Annotated[float, Meta(ge=1e-6, le=1e6)]]
     candidates: Annotated[int, Meta(ge=0, le=MAX_CANDIDATES)]
     residual: bytes
+    format: str = "f32"  # embeddings travel as the model stores them
+    scale: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
 
 
 class Result(_Message):

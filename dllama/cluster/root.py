@@ -25,6 +25,7 @@ from dllama.node.devices import Devices
 from dllama.node.loading import load_node, read_pieces
 from dllama.node.node import Holding, Node
 from dllama.node.runner import ROOT, Usage
+from dllama.node.stored_rows import StoredRows
 from dllama.plan.footprint import footprint
 from dllama.progress import progress
 
@@ -84,7 +85,7 @@ class Root:
         machine.return_memory()
         mesh.bytes_sent = mesh.bytes_received = 0
 
-    def submit(self, step: Step, x: Floats) -> None:
+    def submit(self, step: Step, embeddings: StoredRows) -> None:
         started = time.perf_counter()
         if len(self._in_flight) > self._ahead:
             self._finish_oldest()
@@ -92,15 +93,15 @@ class Root:
             pass
         self._mesh.io_thread.leave_this_core()
         if self._first:
-            self._mesh.send(self._first, arrays.run_message(step, x))
+            self._mesh.send(self._first, arrays.run_message(step, embeddings))
         result = None
         if self.node:
             try:
-                result = self.node.run(step, x, self._exchange)
+                result = self.node.run(step, embeddings.values(), self._exchange)
             except (DllamaError, MemoryError) as error:
                 raise _attributed(error) from None
             if self.stages > 1 and isinstance(result, np.ndarray):
-                self._mesh.send(self._groups[1], arrays.run_message(step, result))
+                self._mesh.send(self._groups[1], arrays.run_message(step, StoredRows.of(result)))
         self._in_flight.append((step, result if isinstance(result, Candidates) else None))
         self._stepping_seconds += time.perf_counter() - started
 

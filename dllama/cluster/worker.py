@@ -26,6 +26,7 @@ from dllama.node import automatic, machine
 from dllama.node.devices import Devices
 from dllama.node.node import Node, Piece
 from dllama.node.runner import Usage
+from dllama.node.stored_rows import StoredRows
 from dllama.plan.footprint import footprint
 from dllama.plan.options import DeviceOptions, format_size
 
@@ -160,7 +161,9 @@ class _Session:
                     elif assignment.target == ROOT_RANK:
                         mesh.send(ROOT_RANK, m.Result())
                     else:
-                        mesh.send(assignment.target, arrays.run_message(step, result))
+                        mesh.send(
+                            assignment.target, arrays.run_message(step, StoredRows.of(result))
+                        )
                 case m.GetLogits() if self._answered:
                     mesh.send(ROOT_RANK, m.Data(node.logits().tobytes()))
                 case m.GetUsage():

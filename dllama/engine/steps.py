@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dllama.backends.cpu import host
 from dllama.engine.pages import GONE, PageTable
 from dllama.formats.checkpoint import Checkpoint
 from dllama.formats.mapped import MappedTensor
 from dllama.graph import names
-from dllama.graph.blocks import Floats, Ints
+from dllama.graph.blocks import Ints
 from dllama.graph.step import Step
+from dllama.node.stored_rows import StoredRows
 
 
 class Run(NamedTuple):
@@ -32,14 +32,13 @@ class Embeddings:
         mapped = isinstance(table, MappedTensor)
         self._rows = np.asarray(table.read(0, 0, table.shape.rows)) if mapped else None
 
-    def of(self, runs: Sequence[Run]) -> Floats:
+    def of(self, runs: Sequence[Run]) -> StoredRows:
         tokens = [token for run in runs for token in run.tokens]
         if self._rows is None:
             rows = np.concatenate([self._table.read(0, token, token + 1) for token in tokens])
         else:
             rows = self._rows.take(tokens, 0)
-        x = host.dequantize(rows, self._table.format)
-        return x if self._scale == 1 else x * np.float32(self._scale)
+        return StoredRows(rows, self._table.format, self._scale)
 
 
 def build_step(runs: Sequence[Run]) -> Step:

@@ -31,17 +31,17 @@ Placement = tuple[Callable[[Graph], Program], Shard]
 class Peers(Protocol):
     """The other nodes that share this one's layers."""
 
-    def add(self, partial: Floats, total: Floats) -> None:
-        """Adds all nodes' partial sums to `total`."""
+    def add(self, partial: Floats, total: Floats, lanes: int = 1) -> None:
+        """Adds all nodes' partial sums to `total`; `partial` is then free again.
 
-    def adder(self, partial: Floats, total: Floats) -> Callable[[], None]:
+        With several lanes it returns sooner: when fewer than that many sums are under way.
+        """
+
+    def adder(self, partial: Floats, total: Floats, lanes: int) -> Callable[[], None]:
         """What does `add` each time that it is called, at less cost."""
 
-    def start(self, partial: Floats, total: Floats) -> None:
-        """Like `add`, but returns before they have all come. `partial` is free again."""
-
-    def finish(self, but: int) -> None:
-        """Completes what was started, but for that many of the latest."""
+    def finish(self) -> None:
+        """Completes the sums that are under way."""
 
 
 class Piece(Struct, frozen=True, array_like=True):
@@ -179,10 +179,7 @@ class Node:
     ) -> Floats:
         self._begin(step)
         if peers and self._lone_cpu:
-            meeting = [phase.segments[0][1] for phase in phases if phase.meeting]
-            if meeting:
-                self._lone_cpu.run_in_turn(meeting, x, peers.adder)
-            phases = phases[len(meeting) :]
+            phases = _meet_quickly(self._lone_cpu, phases, x, peers, [slice(0, len(x))])
         for phase in phases:
             output = self._compute(phase, x)
             if not phase.meeting:
@@ -202,20 +199,24 @@ class Node:
         self, phases: list[_Phase], step: Step, x: Floats, peers: Peers, lanes: list[slice]
     ) -> None:
         """The lanes take turns in order, so each finds the keys and values of those before it."""
+        if self._lone_cpu:
+            self._begin(step)
+            _meet_quickly(self._lone_cpu, phases, x, peers, lanes)
+            return
         steps = [part_of(step, rows) for rows in lanes]
         sums = np.empty_like(x) if any(phase.after_sum for phase in phases) else x
         owed: Add | None = None
         for phase in phases:
             for rows, lane in zip(lanes, steps, strict=True):
-                peers.finish(but=len(lanes) - 1)
                 if owed:
                     x[rows] += addend(owed, sums[rows], self._host_values)
                 if phase.after_sum:
                     sums[rows] = 0
                 self._begin(lane)
-                peers.start(self._compute(phase, x[rows]), (sums if phase.after_sum else x)[rows])
+                total = (sums if phase.after_sum else x)[rows]
+                peers.add(self._compute(phase, x[rows]), total, len(lanes))
             owed = phase.after_sum
-        peers.finish(but=0)
+        peers.finish()
         if owed:
             x += addend(owed, sums, self._host_values)
 
@@ -252,9 +253,9 @@ class Node:
         """The only program, if it has a part in every sublayer and the host only adds."""
         match self._parts:
             case [_Part(CpuProgram() as program)] if all(
-                phase.segments
-                and not (phase.after_sum or (phase.meeting and phase.meeting.routing))
+                phase.segments and not (phase.after_sum or phase.meeting.routing)
                 for phase in self._phases
+                if phase.meeting
             ):
                 return program
         return None
@@ -277,6 +278,17 @@ class Node:
         ]
         found = [(first, answer) for first, answer in answers if answer is not None]
         return join_candidates(found) if found else None
+
+
+def _meet_quickly(
+    program: CpuProgram, phases: list[_Phase], x: Floats, peers: Peers, lanes: list[slice]
+) -> list[_Phase]:
+    """Runs the phases that end in a meeting, and returns the rest."""
+    segments = [phase.segments[0][1] for phase in phases if phase.meeting]
+    if segments:
+        program.run_in_turn(segments, x, lanes, peers.adder)
+        peers.finish()
+    return phases[len(segments) :]
 
 
 def _on(program: Program, method: Callable[[*Arguments], T], *arguments: *Arguments) -> T:

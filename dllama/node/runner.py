@@ -9,6 +9,7 @@ from dllama.graph.step import Candidates, Step
 from dllama.models.decoder import ModelSpec
 from dllama.node.machine import resident_memory
 from dllama.node.node import Holding, Node
+from dllama.node.stored_rows import StoredRows
 
 ROOT = "root"
 
@@ -30,8 +31,8 @@ class Runner(Protocol):
     weight_bytes_sent: int
     node: Node | None  # the root's own
 
-    def submit(self, step: Step, x: Floats) -> None:
-        """Starts a step on the embeddings x, which it may overwrite."""
+    def submit(self, step: Step, embeddings: StoredRows) -> None:
+        """Starts a step."""
 
     def collect(self) -> Candidates | None:
         """Waits for every submitted step, and returns the last one's candidates."""
@@ -54,8 +55,8 @@ class LocalRunner:
         self.holdings = {ROOT: node.holdings}
         self._candidates: Candidates | None = None
 
-    def submit(self, step: Step, x: Floats) -> None:
-        result = self._node.run(step, x)
+    def submit(self, step: Step, embeddings: StoredRows) -> None:
+        result = self._node.run(step, embeddings.values())
         self._candidates = result if isinstance(result, Candidates) else None
 
     def collect(self) -> Candidates | None:

@@ -30,7 +30,7 @@ _IN_PLACE_ROWS = 16  # fewer are copied sooner than their address is found
 _READ_AHEAD_BYTES = 3 << 19
 
 
-@dataclass
+@dataclass(frozen=True)
 class NativeSegment:
     ops: "ctypes.Array[library.Op]"
     labels: list[str]  # each op's kind of work, for profiles
@@ -38,16 +38,13 @@ class NativeSegment:
     output: Floats  # the logits, where the segment ends in a Head
     routed_experts: int  # how many the host chooses for each row; 0 if it does not route
     reads_once: bool  # only the first op touches the input, and only to read it
-    borrows: bool = False  # that op points at the last x
 
-    def feed(self, x: Floats, rows: int) -> None:
-        """Lets the first op read x where it is, if that is possible. Otherwise it is copied."""
+    def feed(self, x: Floats, rows: int) -> int | None:
+        """The address of x if the first op can read it where it is. Otherwise it is copied."""
         if rows >= _IN_PLACE_ROWS and self.reads_once and _are_alike(x, self.input[:rows]):
-            self.ops[0].src, self.borrows = address(x), True
-            return
-        if self.borrows:
-            self.ops[0].src, self.borrows = address(self.input), False
+            return address(x)
         self.input[:rows] = x
+        return None
 
 
 def _are_alike(x: Floats, y: Floats) -> bool:

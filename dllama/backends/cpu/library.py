@@ -97,8 +97,9 @@ class Pages(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = (
         ("serial", c_int64),
-        *_fields(c_int, "rows sequence_count table_width wanted_count candidates"),
-        *_fields(c_void_p, "positions sequences wanted temperatures"),
+        *_fields(c_int, "rows first_row all_rows"),
+        *_fields(c_int, "sequence_count table_width wanted_count candidates"),
+        *_fields(c_void_p, "input positions sequences wanted temperatures"),
         ("pages", Pages * 2),
         *_fields(c_void_p, "routed_experts routed_weights best_ids best_logits log_sums"),
         ("timed", c_bool),

@@ -14,7 +14,7 @@ from dllama.graph.blocks import Bytes, Floats
 from dllama.graph.ops import Graph
 from dllama.graph.step import MAX_CANDIDATES, MAX_STEP_ROWS, Candidates, Routing, Step
 
-MeetingMaker = Callable[[Floats, Floats], Callable[[], None]]  # from partial sums and their total
+MeetingMaker = Callable[[Floats, Floats, int], Callable[[], None]]  # partial sums, total, lanes
 
 
 class CpuProgram:
@@ -70,13 +70,13 @@ class CpuProgram:
                 self._tables[kind, :entries] = ids.ravel()
                 store.cover(ids, self._pages[kind])
         native.serial += 1
-        native.rows, native.wanted_count = rows, wanted
+        native.rows, native.all_rows, native.wanted_count = rows, rows, wanted
         native.sequence_count, native.table_width = step.pages.shape
         native.candidates = min(step.candidates, MAX_CANDIDATES)
 
     def submit(self, segment: int, x: Floats, routing: Routing | None = None) -> None:
         native, step = self._compiled.segments[segment], self._step
-        native.feed(x, step.rows)
+        step.input = native.feed(x, step.rows)
         if native.routed_experts:
             shape = step.rows, native.routed_experts
             if routing is None or not routing.experts.shape == routing.weights.shape == shape:
@@ -87,25 +87,34 @@ class CpuProgram:
         self._output = native.output
         check(core().dl_run(self.threads.machine, native.ops, len(native.ops), step))
 
-    def run_in_turn(self, segments: Sequence[int], x: Floats, prepare: MeetingMaker) -> None:
-        """Runs segments that all read one buffer and write another, with a meeting after each.
+    def run_in_turn(
+        self, segments: Sequence[int], x: Floats, lanes: Sequence[slice], prepare: MeetingMaker
+    ) -> None:
+        """Runs each segment on each lane of the step, and then a meeting that adds its output to x.
 
-        A meeting adds the second to the first. That starts as x, and x ends as it. This is
-        `submit` and `collect` with little Python between two segments: the weights have swept it
-        out of the caches, so each call costs several times what it usually does.
+        This is `submit` and `collect` with little Python between two segments: the weights have
+        swept it out of the caches, so each call costs several times what it usually does.
         """
         natives = [self._compiled.segments[segment] for segment in segments]
-        first, step, run, machine = natives[0], self._step, core().dl_run, self.threads.machine
-        residual = first.input[: step.rows]
-        residual[:] = x
-        meet = prepare(first.output[: step.rows], residual)
+        output, run, machine = natives[0].output, core().dl_run, self.threads.machine
+        assert x.flags.carray and all(n.reads_once and n.output is output for n in natives)
+        turns = [
+            (self._lane(rows, x), prepare(output[: rows.stop - rows.start], x[rows], len(lanes)))
+            for rows in lanes
+        ]
         for native in natives:
-            if native.borrows:
-                native.feed(residual, step.rows)
-            if status := run(machine, native.ops, len(native.ops), step):
-                check(status)
-            meet()
-        x[:] = residual
+            for lane, meet in turns:
+                if status := run(machine, native.ops, len(native.ops), lane):
+                    check(status)
+                meet()
+
+    def _lane(self, rows: slice, x: Floats) -> library.Step:
+        lane = library.Step.from_buffer_copy(self._step)
+        lane.first_row, lane.rows = rows.start, rows.stop - rows.start
+        lane.positions += rows.start * self._positions.itemsize
+        lane.sequences += rows.start * self._sequences.itemsize
+        lane.input = address(x) + rows.start * x.strides[0]
+        return lane
 
     def collect(self) -> Floats:
         return self._output[: self._step.rows]

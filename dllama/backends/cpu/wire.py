@@ -26,9 +26,6 @@ class WireFormat:
         scales = 0 if self._code_bytes == 4 else width // _BLOCK
         self._row_bytes = 4 * scales + width * self._code_bytes
 
-    def size(self, rows: int) -> int:
-        return len(self._header) + rows * self._row_bytes
-
     def packer(self, x: Floats) -> tuple[bytearray, Callable[[], None]]:
         """A message, and what fills it from x as it is then. x must be a plain, writable array."""
         message, native = self._message(len(x))
@@ -41,34 +38,25 @@ class WireFormat:
         native = self._pass(len(total))
         native.target = target = _first_byte(total.data)
         native.total = addressof(target)
-        return self._summer(native)
+        return self._on_parts(native)
 
-    def pack(self, x: Floats) -> bytearray:
-        message, fill = self.packer(x if x.flags.carray else x.copy())
-        fill()
-        return message
-
-    def pack_sum(self, parts: Sequence[Packed]) -> bytearray:
-        """Sums the parts in their order. They must be equally long."""
-        message, native = self._message((len(parts[0]) - len(self._header)) // self._row_bytes)
-        self._summer(native)(parts)
-        return message
-
-    def add(self, parts: Sequence[Packed], total: Floats) -> None:
-        self.adder(total)(parts)
+    def summer(self, rows: int) -> tuple[bytearray, Callable[[Sequence[Packed]], None]]:
+        """A message, and what fills it with the sum of parts of that many rows, in their order."""
+        message, native = self._message(rows)
+        return message, self._on_parts(native)
 
     def _pass(self, rows: int) -> WirePass:
         machine = self._threads and self._threads.machine
         return WirePass(machine, rows * self._width, self._code_bytes)
 
     def _message(self, rows: int) -> tuple[bytearray, WirePass]:
-        message, native = bytearray(self.size(rows)), self._pass(rows)
+        message, native = bytearray(len(self._header) + rows * self._row_bytes), self._pass(rows)
         message[: len(self._header)] = self._header
         native.target = target = _first_byte(message, len(self._header))
         native.packed = addressof(target)
         return message, native
 
-    def _summer(self, native: WirePass) -> Callable[[Sequence[Packed]], None]:
+    def _on_parts(self, native: WirePass) -> Callable[[Sequence[Packed]], None]:
         addresses, start, run = native.parts, len(self._header), core().dl_wire
 
         def sum_up(parts: Sequence[Packed]) -> None:

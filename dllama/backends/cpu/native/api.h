@@ -85,7 +85,10 @@ typedef struct {
 
 typedef struct {
     int64_t serial; // differs from step to step, and is never 0
-    int rows, sequence_count, table_width, wanted_count, candidates;
+    int rows;
+    int first_row, all_rows; // of the whole step, if these rows and their arrays are a lane of it
+    int sequence_count, table_width, wanted_count, candidates;
+    const float *input; // if set, the first op is a matmul, and reads this in place of its src
     const int32_t *positions, *sequences, *wanted;
     const float *temperatures;
     Pages pages[2]; // of full layers, of windowed layers

@@ -50,12 +50,13 @@ static uint8_t *head_in_page(const Job *job, const RowTile *tile, int page, int 
            kv_head * job->layout.bytes;
 }
 
+// For a row of the whole step: its lanes share the table.
 static void fill_turns(const void *argument, int row, int thread) {
     const Job *job = argument;
     const Rope *rope = job->op->attention.rope;
     float *turns = rope->turns + row * 2 * rope->pairs;
     for (int pair = 0; pair < rope->pairs; pair++) {
-        float angle = (float)job->step->positions[row] * rope->frequencies[pair];
+        float angle = (float)job->step->positions[row - job->step->first_row] * rope->frequencies[pair];
         turns[pair] = cosf(angle) * rope->magnitude;
         turns[rope->pairs + pair] = sinf(angle) * rope->magnitude;
     }
@@ -75,7 +76,8 @@ static const float *head_of_src(const Job *job, int row, int head) {
 
 static void norm_and_turn(const Job *job, int row, int head, Norm norm, float *out) {
     const Rope *rope = job->op->attention.rope;
-    const float *x = head_of_src(job, row, head), *turns = rope->turns + row * 2 * rope->pairs;
+    const float *x = head_of_src(job, row, head);
+    const float *turns = rope->turns + (job->step->first_row + row) * 2 * rope->pairs;
     if (norm.weight) job->machine->kernels->normalize(x, job->layout.dim, norm, out);
     else memcpy(out, x, job->layout.dim * sizeof(float));
     if (rope->interleaved) turn_pairs(out, out + 1, 2, turns, rope->pairs);
@@ -269,7 +271,7 @@ Status attend(Machine *machine, const Op *op, const Step *step) {
         for (int unit = 0; unit < units; unit++) atomic_init(&job.arrived[unit], 0);
     }
 
-    if (a->rope->serial != step->serial) pool_run(machine->pool, fill_turns, &job, step->rows);
+    if (a->rope->serial != step->serial) pool_run(machine->pool, fill_turns, &job, step->all_rows);
     a->rope->serial = step->serial;
     clear_foreign_columns(op, step->rows);
     if (job.stored) pool_run(machine->pool, store_task, &job, units);

@@ -111,12 +111,12 @@ static Status keep_wanted(const Op *op, const Step *step) {
     return OK;
 }
 
-static Status matmul(Machine *machine, const Op *op, int rows) {
+static Status matmul(Machine *machine, const Op *op, const float *src, int rows) {
     return multiply(machine, &(Product){
         .parts = op->parts,
         .part_count = op->part_count,
         .activation = op->activation,
-        .src = op->src,
+        .src = src,
         .norm = op->norm,
         .rows = rows,
         .dst = op->dst,
@@ -128,7 +128,7 @@ static Status matmul(Machine *machine, const Op *op, int rows) {
 
 static Status run_op(Machine *machine, const Op *op, const Step *step, int *rows) {
     switch (op->kind) {
-    case OP_MATMUL: return matmul(machine, op, *rows);
+    case OP_MATMUL: return matmul(machine, op, op->src, *rows);
     case OP_ATTEND: return attend(machine, op, step);
     case OP_EXPERTS: return mix_experts(machine, op, step, *rows);
     case OP_ADD: return add(machine, op, *rows);
@@ -142,7 +142,8 @@ Status dl_run(Machine *machine, Op *ops, int count, const Step *step) {
     int rows = step->rows;
     for (Op *op = ops; op < ops + count && rows; op++) {
         double start = step->timed ? seconds_now() : 0;
-        Status status = run_op(machine, op, step, &rows);
+        Status status =
+            op == ops && step->input ? matmul(machine, op, step->input, rows) : run_op(machine, op, step, &rows);
         if (status != OK) return status;
         if (step->timed) op->seconds += seconds_now() - start;
     }
