@@ -60,26 +60,7 @@ class Row:
         lone = Setup(case.threads[:1], Network(), way=PEER if way == PEER else "auto")
         own = Setup((sum(case.threads),), Network()) if way == THREADS else replace(case, way=way)
         self.setup, self.lone, self.plan = own, lone, ""
-        self._pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
-
-    def measure(self, work: Workload, peer: Path, rounds: int, deadline: float) -> None:
-        with ExitStack() as stack:
-            _, one = _start(stack, self.lone, work, peer)
-            if self.setup.way == "auto":
-                _ = one.plan  # its loading must not disturb the probes
-            rig, own = _start(stack, self.setup, work, peer)
-            self.plan, _ = own.plan, one.plan
-            took = dict.fromkeys(work.tokens, 0.0)
-            for _, (phase, tokens) in itertools.product(range(rounds), work.tokens.items()):
-                if (started := time.monotonic()) + took[phase] > deadline:
-                    continue
-                tps = own.time(phase, tokens)
-                _note(f"{phase}: {tps:.2f} tokens/s {own.note}")
-                with rig.rivals_paused():
-                    alone = one.time(phase, tokens)
-                self._pairs[phase].append((tps, alone))
-                took[phase] = time.monotonic() - started
-                _note(f"  one node: {alone:.2f}, ratio {tps / alone:.2f}")
+        self.pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def cells(self) -> list[str]:
         setup, way = self.setup, self.setup.way
@@ -90,7 +71,7 @@ class Row:
             plan = f"{way}: " * (way in ("auto", SILENT)) + self.plan
             plan = f"{PEER} RPC" if way == PEER else plan
             cells += [str(setup.network), plan]
-        for pairs in (self._pairs["prefill"], self._pairs["decode"]):
+        for pairs in (self.pairs["prefill"], self.pairs["decode"]):
             if not pairs:
                 cells += ["", ""]
                 continue
@@ -99,6 +80,29 @@ class Row:
             cells += [f"{statistics.median(own):.1f} / {statistics.median(lone):.1f}"]
             cells += [f"{ratio:.2f} ({max(own) / max(lone):.2f})"]
         return cells
+
+
+def measure(rows: list[Row], work: Workload, peer: Path, rounds: int, deadline: float) -> None:
+    """The rows are all loaded at once, and share one lone node."""
+    with ExitStack() as stack:
+        _, one = _start(stack, rows[0].lone, work, peer)
+        started = []
+        for row in rows:
+            if row.setup.way == "auto":
+                _ = one.plan  # its loading must not disturb the probes
+            started.append(_start(stack, row.setup, work, peer))
+            row.plan, _ = started[-1][1].plan, one.plan
+        took = dict.fromkeys(work.tokens, 0.0)
+        for _, (phase, tokens) in itertools.product(range(rounds), work.tokens.items()):
+            if (began := time.monotonic()) + took[phase] > deadline:
+                continue
+            speeds = [own.time(phase, tokens) for _, own in started]
+            with started[0][0].rivals_paused():
+                alone = one.time(phase, tokens)
+            for row, (_, own), tps in zip(rows, started, speeds, strict=True):
+                row.pairs[phase].append((tps, alone))
+                _note(f"{phase}: {tps:.2f} / {alone:.2f} = {tps / alone:.2f} {own.note}")
+            took[phase] = time.monotonic() - began
 
 
 def _start(
@@ -133,11 +137,14 @@ def main() -> None:
     add("-p", "--prefill", type=int, default=384)
     add("-n", "--decode", type=int, default=16)
     add("-r", "--rounds", type=int, default=3, help="turns for each row; the median counts")
+    add("--together", action="store_true", help="load a case's ways at once; time them in turns")
     add("--seconds", type=int, help="end within this time, with the rounds that fit")
     args = parser.parse_args()
     model = args.model if args.model in SHAPES else model_file(args.model, args.folder)
     if PEER in args.ways and not (args.llama_cpp and isinstance(model, Path)):
         parser.error(f"{PEER} needs --llama-cpp, and a file as --model")
+    if args.together and (PEER in args.ways or any(case.handicap == "busy" for case in args.cases)):
+        parser.error(f"--together suits neither {PEER} nor a busy worker")
 
     deadline = _STARTED + (args.seconds or math.inf)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -149,16 +156,19 @@ def main() -> None:
     ratios = "× (best runs)"
     print_header("Threads", "Link", "Split", "Prefill / lone", ratios, "Decode / lone", ratios)
     failed = False
-    for row in itertools.starmap(Row, itertools.product(args.cases, args.ways)):
+    groups = [args.ways] if args.together else [[way] for way in args.ways]
+    for case, ways in itertools.product(args.cases, groups):
+        rows = [Row(case, way) for way in ways]
         try:
-            row.measure(work, args.llama_cpp, args.rounds, deadline)
+            measure(rows, work, args.llama_cpp, args.rounds, deadline)
         except (RigFailed, NoNamespaces, OSError) as error:
             _note(f"this row failed: {error}")
             failed = True
         except KeyboardInterrupt:
             break
         finally:
-            print_row(*row.cells())
+            for row in rows:
+                print_row(*row.cells())
     sys.exit(failed)
 
 

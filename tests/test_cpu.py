@@ -19,6 +19,7 @@ from graphs import Sketch, make_step
 from dllama.backends.cpu import host
 from dllama.backends.cpu.library import supported_kernels
 from dllama.backends.cpu.program import CpuProgram
+from dllama.backends.cpu.threads import read_ahead_bytes
 from dllama.errors import DllamaError, UsageError
 from dllama.graph.ops import MatMul
 
@@ -190,3 +191,20 @@ def test_an_input_gives_the_same_whether_it_is_read_in_place_or_copied():
         assert np.array_equal(result(first), expected[0])
         assert np.array_equal(result(second[:2]), expected[1][:2])
         assert np.array_equal(first, untouched)
+
+
+@pytest.mark.parametrize(
+    ("levels", "kilobytes"),
+    [
+        ([("512K", "1"), ("2048K", "f")], 768),
+        ([("1024K", "00000000,0000000f"), ("", "f")], 192),
+        ([("2048K", "1"), ("107520K", "ffff")], 4096),
+        ([], 768),
+    ],
+)
+def test_a_thread_reads_ahead_no_more_than_its_caches_hold(tmp_path, levels, kilobytes):
+    for index, (size, users) in enumerate(levels):
+        (level := tmp_path / f"index{index}").mkdir()
+        (level / "size").write_text(f"{size}\n")
+        (level / "shared_cpu_map").write_text(f"{users}\n")
+    assert read_ahead_bytes(tmp_path) == kilobytes << 10

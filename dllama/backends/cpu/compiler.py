@@ -8,6 +8,7 @@ import numpy as np
 from dllama.backends.cpu import library
 from dllama.backends.cpu.library import ACTIVATION_IDS, KV_FORMAT_IDS, OpKind, address, core
 from dllama.backends.cpu.memory import PageStore, reserve_floats
+from dllama.backends.cpu.threads import read_ahead_bytes
 from dllama.backends.cpu.weights import WeightStore
 from dllama.graph.blocks import Floats
 from dllama.graph.ops import (
@@ -27,7 +28,6 @@ from dllama.graph.step import MAX_STEP_ROWS
 
 _LOGITS = "logits of the head"
 _IN_PLACE_ROWS = 16  # fewer are copied sooner than their address is found
-_READ_AHEAD_BYTES = 3 << 19
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class CompiledGraph:
                 labelled.append(("candidates", select))
         if isinstance(following, MatMul | GatedMatMul | Head):
             ahead = self._op(following)
-            ahead.kind, ahead.cache_bytes = OpKind.READ_AHEAD, _READ_AHEAD_BYTES
+            ahead.kind, ahead.cache_bytes = OpKind.READ_AHEAD, read_ahead_bytes()
             labelled.append((labelled[-1][0], ahead))
         return NativeSegment(
             (library.Op * len(labelled))(*(native for _, native in labelled)),

@@ -1,8 +1,25 @@
 """A program's native threads, which the host may borrow between two segments."""
 
 import weakref
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from dllama.backends.cpu.library import Kernels, core, open_machine
+
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_UNKNOWN_CACHE_BYTES, _MAX_READ_AHEAD_BYTES = 1 << 20, 4 << 20
+
+
+@cache
+def read_ahead_bytes(caches: Path = _CACHES) -> int:
+    """Most of one CPU's share of the caches: what came later would push the first part out."""
+    share = 0
+    for level in caches.glob("index*"):
+        with suppress(OSError, ValueError, ZeroDivisionError):  # some boards give no size
+            users = int((level / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+            share += (int((level / "size").read_text().rstrip("K\n")) << 10) // users
+    return min((share or _UNKNOWN_CACHE_BYTES) * 3 // 4, _MAX_READ_AHEAD_BYTES)
 
 
 class Threads:
