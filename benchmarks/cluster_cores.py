@@ -7,7 +7,7 @@ from functools import cache
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-_WINDOW_SECONDS, _WINDOWS = 0.005, 5
+_WINDOW_SECONDS, _WINDOWS = 0.005, 4
 _SLOWED = 0.8  # a busy sibling thread leaves about 0.6 of the speed
 
 
@@ -17,8 +17,10 @@ def ordered_cores() -> tuple[list[int], list[int]]:
     cpus = sorted(os.sched_getaffinity(0))
     firsts = list({_core(cpu): cpu for cpu in reversed(cpus)}.values())[::-1]
     if len(firsts) == len(cpus) > 2:  # a virtual machine may not tell
-        firsts = _independent(cpus)
-    return sorted(firsts), [cpu for cpu in cpus if cpu not in firsts]
+        speeds = _fastest_first(cpus)
+        firsts = [cpu for cpu, speed in speeds.items() if speed > _SLOWED * max(speeds.values())]
+        cpus = list(speeds)
+    return firsts, [cpu for cpu in cpus if cpu not in firsts]
 
 
 def _core(cpu: int) -> str:
@@ -26,22 +28,23 @@ def _core(cpu: int) -> str:
     return siblings.read_text() if siblings.exists() else str(cpu)
 
 
-def _independent(cpus: list[int]) -> list[int]:
-    """Keeps each CPU that is not slowed while those kept before it are busy."""
-    spinners: dict[int, BaseProcess] = {}
+def _fastest_first(cpus: list[int]) -> dict[int, int]:
+    """Each CPU is the fastest of the rest while those before it are busy, and has that speed."""
+    speeds: dict[int, int] = {}
+    spinners: list[BaseProcess] = []
     try:
-        alone = {cpu: _speed(cpu) for cpu in cpus}
-        for cpu in cpus:
-            if not spinners or _speed(cpu) > _SLOWED * alone[cpu]:
-                os.sched_setaffinity(0, {cpu})
-                spinners[cpu] = multiprocessing.get_context("fork").Process(target=_spin)
-                spinners[cpu].start()
+        while rest := {cpu: _speed(cpu) for cpu in cpus if cpu not in speeds}:
+            cpu = max(rest, key=rest.__getitem__)
+            speeds[cpu] = rest[cpu]
+            os.sched_setaffinity(0, {cpu})
+            spinners.append(multiprocessing.get_context("fork").Process(target=_spin))
+            spinners[-1].start()
     finally:
         os.sched_setaffinity(0, cpus)
-        for spinner in spinners.values():
+        for spinner in spinners:
             spinner.kill()
             spinner.join()
-    return list(spinners)
+    return speeds
 
 
 def _turns(seconds: float) -> int:

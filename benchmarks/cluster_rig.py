@@ -64,8 +64,7 @@ class Rig(ExitStack):
         hosts = self.enter_context(private_hosts(count, mbit)) if mbit else []
         self._ips = [host.ip for host in hosts] or ["127.0.0.1"] * count
         own, shared = ordered_cores()
-        # A lone node loads beside a cluster, whose root is the busiest node then.
-        cores = iter([*(own if count > 1 else reversed(own)), *shared])
+        cores = iter([*own, *shared])  # so a lone node has the best
         self._prefixes = [
             ["taskset", "--cpu-list", ",".join(str(next(cores)) for _ in range(threads))]
             + (hosts[node].prefix if hosts else [])
