@@ -90,6 +90,26 @@ def test_results_do_not_depend_on_threads_or_on_the_batch():
         assert np.array_equal(result, results[0])
 
 
+@pytest.mark.parametrize("kind", ["q4_0", "f16"])
+@pytest.mark.parametrize("rows", [17, 20, 22, 128, 150])
+def test_threads_that_copy_their_batch_compute_the_same(kind, rows):
+    """The matrices are tall enough for copies, which are made where threads outnumber batches."""
+    s = Sketch()
+    ops = [
+        GatedMatMul(
+            "x", "h", s.matrix(kind, 1536, 32), s.matrix(kind, 1536, 32), "silu", s.norm(32)
+        ),
+        MatMul("h", "y", (s.matrix(kind, 32, 1536),)),
+        MatMul("y", "z", (s.matrix(kind, 1024, 32), s.matrix(kind, 515, 32))),
+    ]
+    graph = s.graph(ops, {"x": 32, "h": 1536, "y": 32, "z": 1539}, activations="q80")
+    x = s.input(rows, 32)
+    with closing(s.load(CpuProgram(graph, 1))) as program:
+        expected = np.vstack([run(program, x[first : first + 4]) for first in range(0, rows, 4)])
+    with closing(s.load(CpuProgram(graph, 3))) as program:
+        assert np.array_equal(run(program, x), expected)
+
+
 def test_attention_split_among_threads_equals_one_thread():
     s, results = Sketch(), []
     graph = s.graph([attention(2, 1, 32)], {"x": 128, "y": 64})

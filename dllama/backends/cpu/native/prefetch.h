@@ -30,3 +30,14 @@ INLINE void start_fanned_run(uintptr_t from, uintptr_t stop) {
     for (uintptr_t at = from - from % WINDOW_BYTES; at < from + lookahead(true); at += CACHE_LINE)
         if (fan(at) - from < stop - from) prefetch_run(at, true);
 }
+
+// Claims the lines that are about to be written. Stores would wait for them one after another.
+INLINE void prefetch_to_write(const void *from, size_t bytes) {
+    for (uintptr_t at = (uintptr_t)from & -CACHE_LINE; at < (uintptr_t)from + bytes; at += CACHE_LINE) {
+#if defined(__x86_64__)
+        __asm__ volatile("prefetchw (%0)" : : "r"(at)); // the builtin would only read
+#else
+        __builtin_prefetch((const void *)at, 1);
+#endif
+    }
+}

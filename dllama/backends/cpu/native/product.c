@@ -6,6 +6,10 @@
 
 // Up to this many rows, each thread prepares its own copy of the input, which saves a job.
 enum { PRIVATE_ROWS = 2 };
+// On a Xeon, products lose up to a sixth when several cores keep reading the same lines. So each
+// copies its batch, if that fits its cache and enough tasks follow.
+enum { MAX_COPY_BYTES = 1 << 20, TASKS_PER_COPY = 8 };
+enum { CLAIMED_ROWS = 12 }; // how far the claims on a task's output run ahead of its writing
 
 // Input rows as one matrix takes them: floats, or Slices for its format.
 typedef struct {
@@ -19,6 +23,7 @@ typedef struct {
     Product product;
     Input inputs[MAX_PARTS], handed;
     uint8_t *shared; // the prepared inputs; NULL if each thread has its own
+    bool copied;     // each thread works from a copy of its batch of them
     int height;      // matrix rows a task
     int batch_tasks;
     size_t sums_count, row_count; // floats at the start of a thread's scratch
@@ -43,6 +48,12 @@ static void prepare_row(const Job *job, int row, int thread, uint8_t *prepared) 
     const Kernels *kernels = job->machine->kernels;
     int width = p->parts[0].columns;
     const float *x = p->src + (size_t)(p->row_of ? p->row_of[row] : row) * width;
+    if (p->rows > PRIVATE_ROWS) {
+        bool fanned = job->machine->fanned;
+        for (size_t at = 0; at < width * sizeof(float); at += CACHE_LINE)
+            prefetch_run((uintptr_t)x + at + lookahead(fanned), fanned);
+        prefetch_to_write(prepared + row * job->inputs[0].stride, job->inputs[0].stride);
+    }
     if (p->norm.weight) {
         float *normed = (float *)thread_scratch(job->machine, thread) + job->sums_count;
         kernels->normalize(x, width, p->norm, normed);
@@ -57,15 +68,22 @@ static void prepare_shared_row(const void *job, int row, int thread) {
     prepare_row(job, row, thread, ((const Job *)job)->shared);
 }
 
-static const uint8_t *prepared_inputs(const Job *job, int thread) {
-    if (job->shared) return job->shared;
+// A batch's rows, as one part takes them.
+static const uint8_t *prepared_batch(const Job *job, const Input *input, Batch batch, int thread) {
+    size_t start = input->offset + batch.first * input->stride;
+    if (job->shared && !job->copied) return job->shared + start;
     Machine *machine = job->machine;
+    ThreadState *state = &machine->states[thread];
     uint8_t *own = (uint8_t *)((float *)thread_scratch(machine, thread) + job->sums_count + job->row_count);
-    if (machine->states[thread].prepared_for != machine->products) {
-        machine->states[thread].prepared_for = machine->products;
-        for (int row = 0; row < job->product.rows; row++) prepare_row(job, row, thread, own);
+    int from = job->copied ? batch.first : 0;
+    if (state->prepared_for != machine->products || state->prepared_from != from) {
+        state->prepared_for = machine->products;
+        state->prepared_from = from;
+        if (job->copied) memcpy(own, job->shared + start, batch.count * input->stride);
+        else
+            for (int row = 0; row < job->product.rows; row++) prepare_row(job, row, thread, own);
     }
-    return own;
+    return job->copied ? own : own + start;
 }
 
 // A task's place among those that its thread takes in a row.
@@ -85,10 +103,11 @@ static Turn take_turn(Machine *machine, int task, int thread) {
 }
 
 static void multiply_part(const Job *job, int part, int first_row, int rows, Batch batch, Turn turn,
-                          const uint8_t *prepared, float *sums) {
+                          int thread, float *sums) {
     const Kernels *kernels = job->machine->kernels;
     const Matrix *matrix = &job->product.parts[part];
     const Input *input = &job->inputs[part];
+    const uint8_t *x = prepared_batch(job, input, batch, thread);
     size_t expert_offset = batch.expert ? batch.expert * dl_matrix_bytes(job->machine, matrix) : 0;
     size_t stride = row_bytes(matrix->format, matrix->columns);
     const uint8_t *weights = matrix->data + expert_offset + first_row * stride;
@@ -103,7 +122,7 @@ static void multiply_part(const Job *job, int part, int first_row, int rows, Bat
         .rows = rows,
         .columns = matrix->columns,
         .tokens = batch.count,
-        .x = prepared + input->offset + batch.first * input->stride,
+        .x = x,
         .x_stride = input->stride,
         .sums = sums,
     };
@@ -113,6 +132,18 @@ static void multiply_part(const Job *job, int part, int first_row, int rows, Bat
 static Batch batch_at(const Product *p, int index) {
     if (p->batches) return p->batches[index];
     return (Batch){0, index * TASK_TOKENS, min_int(TASK_TOKENS, p->rows - index * TASK_TOKENS)};
+}
+
+// A task writes a few lines to each row, which no prefetcher foresees.
+static void claim_output(const Job *job, size_t row, int column, int count) {
+    const Product *p = &job->product;
+    if (!p->next) {
+        prefetch_to_write(p->dst + row * p->dst_width + column, count * sizeof(float));
+        return;
+    }
+    const uint8_t *handed = job->machine->scratch[HANDED_OVER].data;
+    size_t slice_bytes = job->handed.format == F32 ? SLICE * sizeof(float) : sizeof(Slice);
+    prefetch_to_write(handed + row * job->handed.stride + column / SLICE * slice_bytes, count / SLICE * slice_bytes);
 }
 
 static void multiply_task(const void *argument, int task, int thread) {
@@ -128,15 +159,16 @@ static void multiply_task(const void *argument, int task, int thread) {
     column += first_row;
     int rows = min_int(job->height, p->parts[part].rows - first_row);
 
-    const uint8_t *prepared = prepared_inputs(job, thread);
     float *sums = thread_scratch(job->machine, thread), *up = sums + batch.count * TASK_ROWS;
     Turn turn = take_turn(job->machine, task, thread);
-    multiply_part(job, part, first_row, rows, batch, turn, prepared, sums);
-    if (p->activation) multiply_part(job, 1, first_row, rows, batch, turn, prepared, up);
+    multiply_part(job, part, first_row, rows, batch, turn, thread, sums);
+    if (p->activation) multiply_part(job, 1, first_row, rows, batch, turn, thread, up);
 
     const float *bias = p->parts[part].bias;
     uint8_t *handed = job->machine->scratch[HANDED_OVER].data;
-    for (size_t row = batch.first; row < (size_t)batch.first + batch.count; row++) {
+    size_t stop = batch.first + batch.count, claimed = batch.first + 1;
+    for (size_t row = batch.first; row < stop; row++) {
+        for (; claimed < stop && claimed <= row + CLAIMED_ROWS; claimed++) claim_output(job, claimed, column, rows);
         if (p->activation) kernels->activate(p->activation, sums, up, rows);
         if (bias) kernels->add_scaled(sums, bias + first_row, 1, rows);
         if (p->next) put_input(kernels, job->handed, sums, column, rows, handed + row * job->handed.stride);
@@ -171,6 +203,16 @@ int task_height(const Machine *machine, const Matrix *parts, int part_count, int
     return height;
 }
 
+static bool gains_by_copies(const Job *job, int batches, size_t input_bytes) {
+    const Product *p = &job->product;
+    int threads = job->machine->threads;
+    bool one_kind = input_bytes == round_up(p->rows * job->inputs[0].stride, 64);
+    bool large_caches = job->machine->kernels->lanes == MAX_LANES; // AVX-512 comes with 1 MB or more
+    return large_caches && one_kind && !p->batches && p->rows > 16 && batches < threads &&
+           batches * job->batch_tasks >= TASKS_PER_COPY * threads &&
+           min_int(p->rows, TASK_TOKENS) * job->inputs[0].stride <= MAX_COPY_BYTES;
+}
+
 Status multiply(Machine *machine, const Product *p) {
     Job job = {.machine = machine, .product = *p};
     int tokens = min_int(p->rows, TASK_TOKENS);
@@ -182,7 +224,10 @@ Status multiply(Machine *machine, const Product *p) {
 
     size_t input_bytes = lay_out_inputs(&job);
     bool private = p->src && p->rows <= PRIVATE_ROWS && p->src != p->dst;
-    size_t own_bytes = (job.sums_count + job.row_count) * sizeof(float) + (private ? input_bytes : 0);
+    int batches = p->batches ? p->batch_count : ceil_div(p->rows, TASK_TOKENS);
+    job.copied = gains_by_copies(&job, batches, input_bytes);
+    size_t own_bytes = (job.sums_count + job.row_count) * sizeof(float);
+    own_bytes += private ? input_bytes : job.copied ? tokens * job.inputs[0].stride : 0;
     if (!reserve_per_thread(machine, own_bytes)) return OUT_OF_MEMORY;
     if (p->next) {
         job.handed = input_for(machine, p->next);
@@ -196,7 +241,6 @@ Status multiply(Machine *machine, const Product *p) {
         if (!job.shared) return OUT_OF_MEMORY;
         pool_run(machine->pool, prepare_shared_row, &job, p->rows);
     }
-    int batches = p->batches ? p->batch_count : ceil_div(p->rows, TASK_TOKENS);
     pool_run(machine->pool, multiply_task, &job, batches * job.batch_tasks);
     return OK;
 }

@@ -4,7 +4,7 @@
 
 #include "machine.h"
 
-enum { BLOCK = 32, LANES = 8, VECTORS = BLOCK / LANES, TASK_BLOCKS = 512 };
+enum { BLOCK = 32, LANES = 8, VECTORS = BLOCK / LANES, TASK_BLOCKS = 512, CODES_AHEAD = 1536 };
 
 // Messages and residuals are not aligned.
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -20,6 +20,7 @@ typedef struct {
     size_t blocks, first, stop; // of the whole, and those of a task
     float *total;
     uint8_t *packed;
+    bool fanned;
 } Job;
 
 INLINE int32_t bits_of(float x) {
@@ -57,11 +58,23 @@ INLINE void pack_block(const float *restrict x, bool wide, Unaligned *scale, uin
         for (int i = 0; i < BLOCK; i++) codes[i] = (uint8_t)rounded(x[i] * inverse);
 }
 
+// A lane's rows and messages are too large to have stayed in this core's cache.
+INLINE void prefetch_past(Job job, size_t block, bool wide) {
+    const float *floats = job.total ? job.total : job.x;
+    for (size_t at = 0; floats && at < BLOCK * sizeof(float); at += CACHE_LINE)
+        prefetch_run((uintptr_t)(floats + block * BLOCK) + at + lookahead(job.fanned), job.fanned);
+    if (!wide && block % 2) return;
+    size_t codes = codes_at(job.blocks, block, wide) + CODES_AHEAD;
+    for (int part = 0; part < job.count; part++) prefetch_run((uintptr_t)job.parts[part] + codes, false);
+    if (job.packed) prefetch_to_write((const void *)((uintptr_t)job.packed + codes), 1);
+}
+
 typedef void Summing(Job job, size_t block, bool wide, Floats sums[VECTORS]);
 
 INLINE void run_blocks(Job job, bool wide, Summing sum_block) {
     for (size_t block = job.first; block < job.stop; block++) {
         Floats sums[VECTORS];
+        if (job.blocks > TASK_BLOCKS) prefetch_past(job, block, wide);
         if (job.total) {
             sum_block(job, block, wide, sums);
             for (int v = 0; v < VECTORS; v++) ((Floats *)job.total)[block * VECTORS + v] += sums[v];
@@ -126,8 +139,9 @@ static void run_task(const void *argument, int task, int thread) {
         run_floats(pass, first, count);
         return;
     }
-    Job job = {pass->x,       pass->parts,             pass->count, pass->values / BLOCK,
-               first / BLOCK, (first + count) / BLOCK, pass->total, pass->packed};
+    Job job = {.x = pass->x, .parts = pass->parts, .count = pass->count, .blocks = pass->values / BLOCK,
+               .first = first / BLOCK, .stop = (first + count) / BLOCK, .total = pass->total,
+               .packed = pass->packed, .fanned = pass->machine && pass->machine->fanned};
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx2")) {
         run_avx2(job, pass->code_bytes == 2);

@@ -139,9 +139,12 @@ INLINE void expand(Format format, const uint8_t *block, int slices, Expanded *ou
                 }
 }
 
+// With tiles of four beside those of six, no even batch leaves tokens over that would unpack again.
+INLINE int short_tile_tokens(Format format) { return min_int(tile_tokens(LAYOUTS[format].bits), 4); }
+
 typedef struct {
     void (*streaming[STREAM_TOKENS])(const Tile *);
-    void (*expanded)(const Tile *);
+    void (*expanded)(const Tile *), (*expanded_short)(const Tile *);
     void (*expand)(const uint8_t *block, int slices, Expanded *out);
 } Tiles;
 
@@ -150,9 +153,10 @@ typedef struct {
 #define DEFINE(F) \
     STREAMING(F, 1) STREAMING(F, 2) STREAMING(F, 3) STREAMING(F, 4) \
     static void expanded_##F(const Tile *tile) { multiply_tile(F, true, tile_tokens(LAYOUTS[F].bits), tile); } \
+    static void short_##F(const Tile *tile) { multiply_tile(F, true, short_tile_tokens(F), tile); } \
     static void expand_##F(const uint8_t *block, int slices, Expanded *out) { expand(F, block, slices, out); }
 #define ENTRY(F) \
-    [F] = {{stream_##F##_1, stream_##F##_2, stream_##F##_3, stream_##F##_4}, expanded_##F, expand_##F},
+    [F] = {{stream_##F##_1, stream_##F##_2, stream_##F##_3, stream_##F##_4}, expanded_##F, short_##F, expand_##F},
 EACH_QUANTIZED_FORMAT(DEFINE)
 static const Tiles TILES[FORMAT_COUNT] = {EACH_QUANTIZED_FORMAT(ENTRY)};
 #undef STREAMING
@@ -170,10 +174,12 @@ static void multiply_expanded(const Strips *s, const uint8_t *strip, int tokens,
         Tile tile = {.weights = (const uint8_t *)copy, .x_stride = s->x_stride, .slices = count,
                      .accumulate = first > 0, .prefetch.next = (uintptr_t)strip,
                      .prefetch.pace = ceil_div(slice_bytes(s->format), tokens / step)};
-        for (int token = 0; token < tokens; token += step) {
+        for (int token = 0; token < tokens;) {
+            bool is_short = (tokens - token) % step;
             tile.x = s->x + token * s->x_stride + first * sizeof(Slice);
             tile.sums = sums + token * TASK_ROWS;
-            tiles->expanded(&tile);
+            (is_short ? tiles->expanded_short : tiles->expanded)(&tile);
+            token += is_short ? short_tile_tokens(s->format) : step;
             tile.prefetch.next += count * tile.prefetch.pace;
         }
     }
@@ -203,7 +209,8 @@ static void multiply_streaming(const Strips *s, const uint8_t *strip, int token,
 
 static void multiply_slices(const Strips *s) {
     int step = tile_tokens(LAYOUTS[s->format].bits);
-    int tiled = s->tokens < EXPAND_FROM ? 0 : s->tokens / step * step;
+    int granule = step == 6 ? 2 : step;
+    int tiled = s->tokens < EXPAND_FROM ? 0 : s->tokens / granule * granule;
     for (int row = 0; row < s->rows; row += STRIP) {
         const uint8_t *strip = s->weights + row * row_bytes(s->format, s->columns);
         if (tiled) multiply_expanded(s, strip, tiled, s->sums + row);
