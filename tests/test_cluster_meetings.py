@@ -6,6 +6,7 @@ from clusters import CPU_ONLY, PROMPT, SMALL, engine_on, lone_reply, reply
 from engines import random_prompt, request_for, run_together
 from graphs import worst_row_error
 from msgspec.structs import replace
+from variants_offload import DRIVERS, require_driver
 from variants_vulkan import assert_nothing_invalid, require_vulkan
 from workers import running_workers
 
@@ -52,15 +53,17 @@ def test_lanes_change_nothing(workers, name, count):
 
 
 @pytest.mark.slow
-def test_lanes_on_a_node_with_a_gpu(workers):
-    require_vulkan()
+@pytest.mark.parametrize("driver", ["vulkan", *DRIVERS])
+def test_lanes_on_a_node_with_a_gpu(workers, driver):
+    require_vulkan() if driver == "vulkan" else require_driver(driver)
     model = random_checkpoint("short", replace(SMALL, layers=2), "f32")
 
     def logits(addresses, **flags):
         with engine_on(addresses, model, **flags) as engine:
             return np.vstack(list(engine.score(random_prompt(257), first=254)))
 
-    assert worst_row_error(logits(workers[:1], accelerator="1/8"), logits([])) < 1e-4
+    found = logits(workers[:1], accelerator="1/8", gpu_driver=driver)
+    assert worst_row_error(found, logits([])) < 1e-4
     assert_nothing_invalid()
 
 
