@@ -1,16 +1,12 @@
 """Native routines that the host calls outside any program."""
 
+from contextlib import closing
+
 import numpy as np
 
-from dllama.backends.cpu.library import (
-    FORMAT_IDS,
-    address,
-    check,
-    chosen_kernels,
-    core,
-    open_machine,
-)
+from dllama.backends.cpu.library import FORMAT_IDS, address, check, chosen_kernels, core
 from dllama.backends.cpu.memory import reserve
+from dllama.backends.cpu.threads import Threads
 from dllama.graph.blocks import FORMATS, Bytes, Floats
 from dllama.graph.step import Routing
 
@@ -58,9 +54,6 @@ def read_bandwidth(threads: int) -> float:
     spare = psutil.virtual_memory().available // 4 // _MEGABYTE
     size = max(min(256 + 64 * threads, 2048, spare), 1) * _MEGABYTE
     memory = reserve(size)
-    machine = open_machine(chosen_kernels(), threads, int8=False)
-    try:
-        seconds: float = core().dl_time_read(machine, address(memory), size, 4)
-    finally:
-        core().dl_close(machine)
+    with closing(Threads(chosen_kernels(), threads, int8=False)) as readers:
+        seconds: float = core().dl_time_read(readers.machine, address(memory), size, 4)
     return size / seconds
