@@ -4,18 +4,21 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from graphs import Sketch, make_step
 
-from dllama.backends.cpu.library import chosen_kernels
+from dllama.backends.cpu.library import chosen_kernels, supported_kernels
+from dllama.backends.cpu.program import CpuProgram, Lane
 from dllama.backends.cpu.threads import Threads
-from dllama.backends.cpu.wire import WireFormat
+from dllama.backends.cpu.wire import Outbox, WireFormat
+from dllama.graph.ops import MatMul
 
 HEADER = b"h"  # of an odd length, so that nothing behind it is aligned
 
 
 def pack(wire, x):
-    message, fill = wire.packer(x)
-    fill()
-    return message
+    outbox = Outbox(wire, [len(x)])
+    outbox.fill(x)
+    return outbox.messages[0]
 
 
 def pack_sum(wire, parts):
@@ -74,10 +77,25 @@ def test_threads_and_tasks_change_no_bit(kind, width):
     assert np.allclose(found, parts[0] + parts.sum(0), atol=0.1)
 
 
-def test_a_packer_sends_what_its_array_holds_at_each_call():
-    x, wire = np.zeros((2, 64), np.float32), WireFormat("q80", 64, HEADER)
-    message, fill = wire.packer(x)
-    for value in (1, -3):
-        x[:] = value
-        fill()
-        assert message == pack(wire, np.full((2, 64), value, np.float32))
+def test_an_outbox_shares_out_the_rows_of_its_last_filling():
+    rng, wire = np.random.default_rng(0), WireFormat("q80", 64, HEADER)
+    outbox = Outbox(wire, [2, 1, 3])
+    for x in rng.standard_normal((2, 6, 128), np.float32)[..., ::2]:  # not plain arrays
+        outbox.fill(x)
+        assert outbox.messages == [pack(wire, rows) for rows in np.split(x, [2, 3])]
+
+
+@pytest.mark.parametrize("isa", supported_kernels())
+@pytest.mark.parametrize(("kind", "width"), [("q80", 160), ("f16", 160), ("q80", 150)])
+@pytest.mark.parametrize("row_counts", [[1], [50, 45, 45]])
+def test_a_product_writes_to_an_outbox_what_its_output_would(isa, kind, width, row_counts):
+    s, rows, wire = Sketch(), sum(row_counts), WireFormat(kind, width, HEADER)
+    op, x = MatMul("x", "y", (s.matrix("q4_0", width, 64),)), s.input(rows, 64)
+    expected, found = Outbox(wire, row_counts), Outbox(wire, row_counts)
+    graph = s.graph([op], {"x": 64, "y": width}, activations="q80")
+    with closing(s.load(CpuProgram(graph, 3, isa))) as program:
+        program.begin(make_step({0: (0, rows)}))
+        program.run_in_turn([0], x, [Lane(slice(0, rows), found, lambda: None)])
+        program.submit(0, x)
+        expected.fill(program.collect())
+    assert found.messages == expected.messages != Outbox(wire, row_counts).messages

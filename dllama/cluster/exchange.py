@@ -6,7 +6,7 @@ from itertools import pairwise
 from time import perf_counter
 
 from dllama.backends.cpu.threads import Threads
-from dllama.backends.cpu.wire import Packed, WireFormat
+from dllama.backends.cpu.wire import Outbox, Packed, WireFormat
 from dllama.cluster.mesh import Mesh
 from dllama.cluster.messages import SUM_HEADER
 from dllama.cluster.sockets import give_way
@@ -35,12 +35,9 @@ class Exchange:
         self._unfinished = 0
         self.seconds = 0.0
 
-    def add(self, partial: Floats, total: Floats, lanes: int = 1) -> None:
-        self.adder(partial if partial.flags.carray else partial.copy(), total, lanes)()
-
-    def adder(self, partial: Floats, total: Floats, lanes: int) -> Callable[[], None]:
-        scatters = len(partial) > len(self._peers) > 1 and partial.size >= _SCATTER_VALUES
-        first_round = (self._by_strips if scatters else self._all_to_all)(partial, total)
+    def prepare(self, total: Floats, lanes: int) -> tuple[Outbox, Callable[[], None]]:
+        scatters = len(total) > len(self._peers) > 1 and total.size >= _SCATTER_VALUES
+        outbox, first_round = (self._by_strips if scatters else self._all_to_all)(total)
         rounds = self._rounds
 
         def meet() -> None:
@@ -53,7 +50,7 @@ class Exchange:
                 rounds.popleft()()
             self.seconds += perf_counter() - started
 
-        return meet
+        return outbox, meet
 
     def finish(self) -> None:
         started = perf_counter()
@@ -66,11 +63,11 @@ class Exchange:
         parts.insert(self._place, own)
         return parts
 
-    def _all_to_all(self, partial: Floats, total: Floats) -> Round:
-        (own, pack), add = self._wire.packer(partial), self._wire.adder(total)
+    def _all_to_all(self, total: Floats) -> tuple[Outbox, Round]:
+        outbox, add = Outbox(self._wire, [len(total)]), self._wire.adder(total)
+        (own,) = outbox.messages
 
         def send() -> None:
-            pack()
             self._mesh.send_sum(self._peers, own)
             self._rounds.append(add_up)
 
@@ -78,26 +75,22 @@ class Exchange:
             add(self._parts(own))
             self._unfinished -= 1
 
-        return send
+        return outbox, send
 
-    def _by_strips(self, partial: Floats, total: Floats) -> Round:
+    def _by_strips(self, total: Floats) -> tuple[Outbox, Round]:
         """Each node sums a strip of the rows, and tells the others."""
         mesh, wire, nodes = self._mesh, self._wire, len(self._peers) + 1
-        edges = pairwise(len(partial) * index // nodes for index in range(nodes + 1))
-        strips = [slice(*edge) for edge in edges]
-        own_strip = strips.pop(self._place)
-        (own, pack_own), add_own = wire.packer(partial[own_strip]), wire.adder(total[own_strip])
-        summed, sum_up = wire.summer(own_strip.stop - own_strip.start)
-        others = [
-            ([rank], *wire.packer(partial[strip]), wire.adder(total[strip]))
-            for rank, strip in zip(self._peers, strips, strict=True)
-        ]
+        edges = pairwise(len(total) * index // nodes for index in range(nodes + 1))
+        strips = [total[start:stop] for start, stop in edges]
+        outbox = Outbox(wire, [*map(len, strips)])
+        shares = list(zip(outbox.messages, map(wire.adder, strips), strict=True))
+        own, add_own = shares.pop(self._place)
+        summed, sum_up = wire.summer(len(strips[self._place]))
+        others = [([rank], *share) for rank, share in zip(self._peers, shares, strict=True)]
 
         def scatter() -> None:
-            for peer, message, pack, _ in others:
-                pack()
+            for peer, message, _ in others:
                 mesh.send_sum(peer, message)
-            pack_own()
             self._rounds.append(reduce)
 
         def reduce() -> None:
@@ -107,8 +100,8 @@ class Exchange:
             self._rounds.append(gather)
 
         def gather() -> None:
-            for peer, message, _, add in others:
+            for peer, message, add in others:
                 add(mesh.receive_sums(peer, len(message), self._pause))
             self._unfinished -= 1
 
-        return scatter
+        return outbox, scatter

@@ -9,8 +9,9 @@ import numpy as np
 from msgspec import Struct
 
 from dllama.backends.cpu import host
-from dllama.backends.cpu.program import CpuProgram
+from dllama.backends.cpu.program import CpuProgram, Lane
 from dllama.backends.cpu.threads import Threads
+from dllama.backends.cpu.wire import Outbox
 from dllama.backends.program import PIECE_ROWS, Program
 from dllama.backends.reference import addend
 from dllama.errors import DllamaError
@@ -31,14 +32,11 @@ Placement = tuple[Callable[[Graph], Program], Shard]
 class Peers(Protocol):
     """The other nodes that share this one's layers."""
 
-    def add(self, partial: Floats, total: Floats, lanes: int = 1) -> None:
-        """Adds all nodes' partial sums to `total`; `partial` is then free again.
+    def prepare(self, total: Floats, lanes: int) -> tuple[Outbox, Callable[[], None]]:
+        """An outbox, and the meeting that adds what all nodes have in theirs to `total`.
 
-        With several lanes it returns sooner: when fewer than that many sums are under way.
+        With several lanes a meeting returns sooner: when fewer than that many are under way.
         """
-
-    def adder(self, partial: Floats, total: Floats, lanes: int) -> Callable[[], None]:
-        """What does `add` each time that it is called, at less cost."""
 
     def finish(self) -> None:
         """Completes the sums that are under way."""
@@ -138,17 +136,14 @@ class Node:
         started = time.perf_counter()
         try:
             if len(x) == 1:
-                x = self._run_whole(self._phases, step, x, peers)
+                x = self._run_phases(self._phases, step, x, peers)
             else:
-                if peers and len(lanes := lane_rows(len(x))) > 1:
-                    self._run_lanes(self._body, step, x, peers, lanes)
-                else:
-                    x = self._run_whole(self._body, step, x, peers)
+                x = self._run_phases(self._body, step, x, peers, lane_rows(len(x)))
                 if self._tail and not len(step.wanted):
                     return None
                 if self._tail:
                     rows = slice(int(step.wanted[0]), int(step.wanted[-1]) + 1)
-                    self._run_whole(self._tail, part_of(step, rows), x[rows], peers)
+                    self._run_phases(self._tail, part_of(step, rows), x[rows], peers)
             return self._candidates() if self._heads else x
         finally:
             self.busy_seconds += time.perf_counter() - started
@@ -174,48 +169,56 @@ class Node:
         for part in self._parts:
             _on(part.program, part.program.begin, step)
 
-    def _run_whole(
-        self, phases: list[_Phase], step: Step, x: Floats, peers: Peers | None
+    def _run_phases(
+        self,
+        phases: list[_Phase],
+        step: Step,
+        x: Floats,
+        peers: Peers | None,
+        cuts: Sequence[slice] = (),
     ) -> Floats:
-        self._begin(step)
-        if peers and self._lone_cpu:
-            phases = _meet_quickly(self._lone_cpu, phases, x, peers, [slice(0, len(x))])
+        """With peers, `cuts` make lanes of the rows. A head needs the step whole."""
+        if peers:
+            shared = [phase for phase in phases if phase.meeting]
+            self._share(shared, step, x, peers, cuts or [slice(0, len(x))])
+            phases = phases[len(shared) :]
+        else:
+            self._begin(step)
         for phase in phases:
             output = self._compute(phase, x)
             if not phase.meeting:
                 x = output
             elif phase.after_sum:
-                total = np.zeros_like(x) if peers else output
-                if peers:
-                    peers.add(output, total)
-                x += addend(phase.after_sum, total, self._host_values)
-            elif peers:
-                peers.add(output, x)
+                x += addend(phase.after_sum, output, self._host_values)
             else:
                 x += output
         return x
 
-    def _run_lanes(
-        self, phases: list[_Phase], step: Step, x: Floats, peers: Peers, lanes: list[slice]
+    def _share(
+        self, phases: list[_Phase], step: Step, x: Floats, peers: Peers, cuts: Sequence[slice]
     ) -> None:
         """The lanes take turns in order, so each finds the keys and values of those before it."""
-        if self._lone_cpu:
-            self._begin(step)
-            _meet_quickly(self._lone_cpu, phases, x, peers, lanes)
-            return
-        steps = [part_of(step, rows) for rows in lanes]
         sums = np.empty_like(x) if any(phase.after_sum for phase in phases) else x
+        lanes = [Lane(rows, *peers.prepare(sums[rows], len(cuts))) for rows in cuts]
+        if self._lone_cpu or len(cuts) == 1:
+            self._begin(step)
+        if self._lone_cpu:
+            self._lone_cpu.run_in_turn([phase.segments[0][1] for phase in phases], x, lanes)
+            peers.finish()
+            return
+        steps = [part_of(step, rows) if len(cuts) > 1 else None for rows in cuts]
         owed: Add | None = None
         for phase in phases:
-            for rows, lane in zip(lanes, steps, strict=True):
+            for (rows, outbox, meet), own_step in zip(lanes, steps, strict=True):
                 if owed:
                     x[rows] += addend(owed, sums[rows], self._host_values)
-                if phase.after_sum:
+                if sums is not x:
                     sums[rows] = 0
-                self._begin(lane)
-                total = (sums if phase.after_sum else x)[rows]
-                peers.add(self._compute(phase, x[rows]), total, len(lanes))
-            owed = phase.after_sum
+                if own_step:
+                    self._begin(own_step)
+                outbox.fill(self._compute(phase, x[rows]))
+                meet()
+            owed = phase.meeting.add if phase.meeting and sums is not x else None
         peers.finish()
         if owed:
             x += addend(owed, sums, self._host_values)
@@ -278,17 +281,6 @@ class Node:
         ]
         found = [(first, answer) for first, answer in answers if answer is not None]
         return join_candidates(found) if found else None
-
-
-def _meet_quickly(
-    program: CpuProgram, phases: list[_Phase], x: Floats, peers: Peers, lanes: list[slice]
-) -> list[_Phase]:
-    """Runs the phases that end in a meeting, and returns the rest."""
-    segments = [phase.segments[0][1] for phase in phases if phase.meeting]
-    if segments:
-        program.run_in_turn(segments, x, lanes, peers.adder)
-        peers.finish()
-    return phases[len(segments) :]
 
 
 def _on(program: Program, method: Callable[[*Arguments], T], *arguments: *Arguments) -> T:

@@ -38,6 +38,7 @@ class NativeSegment:
     output: Floats  # the logits, where the segment ends in a Head
     routed_experts: int  # how many the host chooses for each row; 0 if it does not route
     reads_once: bool  # only the first op touches the input, and only to read it
+    sends: bool  # the last op can write the output to an outbox
 
     def feed(self, x: Floats, rows: int) -> int | None:
         """The address of x if the first op can read it where it is. Otherwise it is copied."""
@@ -57,6 +58,16 @@ def _reads_input_once(segment: Segment) -> bool:
         isinstance(first, MatMul | GatedMatMul)
         and first.src == segment.input not in (first.dst, segment.output)
         and all(not isinstance(op, Head) and segment.input not in (op.src, op.dst) for op in later)
+    )
+
+
+def _ends_in_plain_product(segment: Segment) -> bool:
+    last = segment.ops[-1]
+    return (
+        isinstance(last, MatMul)
+        and last.dst == segment.output
+        and len(last.weights) == 1
+        and not (last.accumulate or last.biases)
     )
 
 
@@ -147,6 +158,7 @@ class CompiledGraph:
                 select = self._between(OpKind.CANDIDATES, _LOGITS, _LOGITS)
                 select.choosable = min(max(op.choosable, 0), select.src_width)
                 labelled.append(("candidates", select))
+        sends = labelled[-1][1].sends = _ends_in_plain_product(segment)
         if isinstance(following, MatMul | GatedMatMul | Head):
             ahead = self._op(following)
             ahead.kind, ahead.cache_bytes = OpKind.READ_AHEAD, read_ahead_bytes()
@@ -158,6 +170,7 @@ class CompiledGraph:
             self._buffers[segment.output or _LOGITS],
             max((op.active for op in ops if isinstance(op, Experts) and not op.router), default=0),
             _reads_input_once(segment),
+            sends,
         )
 
     def _keep_wanted(self, segment: Segment, index: int) -> list[library.Op]:

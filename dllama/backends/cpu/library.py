@@ -15,7 +15,7 @@ from dllama.errors import DllamaError, UsageError
 from dllama.graph.blocks import FORMATS
 
 PATH = Path(__file__).with_name("libdllama_cpu.so")
-API_VERSION = 2
+API_VERSION = 3
 MAX_PARTS, MAX_NODES = 3, 64
 FORMAT_IDS = {name: index for index, name in enumerate(FORMATS)}
 KV_FORMAT_IDS = {"f32": FORMAT_IDS["f32"], "f16": FORMAT_IDS["f16"], "q80": FORMAT_IDS["q8_0"]}
@@ -81,7 +81,7 @@ class Op(ctypes.Structure):
         ("norm", Norm),
         ("parts", Matrix * MAX_PARTS),
         *_fields(c_int, "part_count activation"),
-        *_fields(c_bool, "accumulate hands_over"),
+        *_fields(c_bool, "accumulate hands_over sends"),
         ("bias", c_void_p),
         ("attention", Attention),
         ("mixture", Mixture),
@@ -94,24 +94,27 @@ class Pages(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "ids addresses"), ("count", c_int))
 
 
+class Outbox(ctypes.Structure):
+    _fields_ = (("places", c_void_p), *_fields(c_int, "rows width code_bytes"))
+
+
 class Step(ctypes.Structure):
     _fields_ = (
         ("serial", c_int64),
         *_fields(c_int, "rows first_row all_rows"),
         *_fields(c_int, "sequence_count table_width wanted_count candidates"),
-        *_fields(c_void_p, "input positions sequences wanted temperatures"),
+        *_fields(c_void_p, "input outbox positions sequences wanted temperatures"),
         ("pages", Pages * 2),
         *_fields(c_void_p, "routed_experts routed_weights best_ids best_logits log_sums"),
         ("timed", c_bool),
     )
 
 
-class WirePass(ctypes.Structure):
+class WireSum(ctypes.Structure):
     _fields_ = (
-        ("machine", c_void_p),
         ("values", c_size_t),
         *_fields(c_int, "code_bytes count"),
-        *_fields(c_void_p, "x total packed"),
+        *_fields(c_void_p, "total packed"),
         ("parts", c_void_p * MAX_NODES),
     )
 
@@ -127,7 +130,8 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "dl_load": (None, [_ADDRESS, POINTER(Matrix), c_int, c_int, c_int, _ADDRESS, ctypes.c_ssize_t]),
     "dl_run": (c_int, [_ADDRESS, _ADDRESS, c_int, POINTER(Step)]),
     "dl_read_ahead": (None, [_ADDRESS, c_int]),
-    "dl_wire": (None, [POINTER(WirePass)]),
+    "dl_pack": (None, [_ADDRESS, POINTER(Outbox), _ADDRESS]),
+    "dl_sum": (None, [_ADDRESS, POINTER(WireSum)]),
     "dl_dequantize": (None, [_ADDRESS, c_int, _ADDRESS, c_size_t, _ADDRESS]),
     "dl_route": (
         c_int,

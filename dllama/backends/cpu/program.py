@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,12 +10,19 @@ from dllama.backends.cpu import library
 from dllama.backends.cpu.compiler import CompiledGraph
 from dllama.backends.cpu.library import address, check, chosen_kernels, core
 from dllama.backends.cpu.threads import Threads
+from dllama.backends.cpu.wire import Outbox
 from dllama.errors import DllamaError
 from dllama.graph.blocks import Bytes, Floats
 from dllama.graph.ops import Graph
 from dllama.graph.step import MAX_CANDIDATES, MAX_STEP_ROWS, Candidates, Routing, Step
 
-MeetingMaker = Callable[[Floats, Floats, int], Callable[[], None]]  # partial sums, total, lanes
+
+class Lane(NamedTuple):
+    """Some rows of a step, and their meeting with the other nodes."""
+
+    rows: slice
+    outbox: Outbox  # for this node's partial sums
+    meet: Callable[[], None]
 
 
 class CpuProgram:
@@ -87,34 +95,29 @@ class CpuProgram:
         self._output = native.output
         check(core().dl_run(self.threads.machine, native.ops, len(native.ops), step))
 
-    def run_in_turn(
-        self, segments: Sequence[int], x: Floats, lanes: Sequence[slice], prepare: MeetingMaker
-    ) -> None:
-        """Runs each segment on each lane of the step, and then a meeting that adds its output to x.
+    def run_in_turn(self, segments: Sequence[int], x: Floats, lanes: Sequence[Lane]) -> None:
+        """Runs each segment on each lane of the step, and then the meeting that adds to x.
 
         This is `submit` and `collect` with little Python between two segments: the weights have
         swept it out of the caches, so each call costs several times what it usually does.
         """
         natives = [self._compiled.segments[segment] for segment in segments]
-        output, run, machine = natives[0].output, core().dl_run, self.threads.machine
-        assert x.flags.carray and all(n.reads_once and n.output is output for n in natives)
-        turns = [
-            (self._lane(rows, x), prepare(output[: rows.stop - rows.start], x[rows], len(lanes)))
-            for rows in lanes
-        ]
+        run, machine = core().dl_run, self.threads.machine
+        assert x.flags.carray and all(native.reads_once and native.sends for native in natives)
+        turns = [(self._lane_step(lane, x), lane.meet) for lane in lanes]
         for native in natives:
-            for lane, meet in turns:
-                if status := run(machine, native.ops, len(native.ops), lane):
+            for step, meet in turns:
+                if status := run(machine, native.ops, len(native.ops), step):
                     check(status)
                 meet()
 
-    def _lane(self, rows: slice, x: Floats) -> library.Step:
-        lane = library.Step.from_buffer_copy(self._step)
-        lane.first_row, lane.rows = rows.start, rows.stop - rows.start
-        lane.positions += rows.start * self._positions.itemsize
-        lane.sequences += rows.start * self._sequences.itemsize
-        lane.input = address(x) + rows.start * x.strides[0]
-        return lane
+    def _lane_step(self, lane: Lane, x: Floats) -> library.Step:
+        step, first = library.Step.from_buffer_copy(self._step), lane.rows.start
+        step.first_row, step.rows = first, lane.rows.stop - first
+        step.positions += first * self._positions.itemsize
+        step.sequences += first * self._sequences.itemsize
+        step.input, step.outbox = address(x) + first * x.strides[0], lane.outbox.address
+        return step
 
     def collect(self) -> Floats:
         return self._output[: self._step.rows]

@@ -7,7 +7,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { API_VERSION = 2, PAGE_POSITIONS = 64, MAX_HEAD_DIM = 256, MAX_PARTS = 3, MAX_NODES = 64 };
+enum { API_VERSION = 3, PAGE_POSITIONS = 64, MAX_HEAD_DIM = 256, MAX_PARTS = 3, MAX_NODES = 64 };
 
 typedef enum {
     F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
@@ -69,6 +69,7 @@ typedef struct {
     Activation activation;
     bool accumulate;
     bool hands_over; // writes no dst, but the next op's prepared input
+    bool sends;      // writes no dst if the step has an outbox
     const float *bias;
     Attention attention;
     Mixture mixture;
@@ -83,12 +84,20 @@ typedef struct {
     int count;
 } Pages;
 
+// Where partial sums go, rounded for the network.
+typedef struct {
+    uint8_t *const *places; // of each row, in one message or another
+    int rows, width;
+    int code_bytes; // 1 or 2 with a scale for each block, 4 for plain floats
+} Outbox;
+
 typedef struct {
     int64_t serial; // differs from step to step, and is never 0
     int rows;
     int first_row, all_rows; // of the whole step, if these rows and their arrays are a lane of it
     int sequence_count, table_width, wanted_count, candidates;
     const float *input; // if set, the first op is a matmul, and reads this in place of its src
+    const Outbox *outbox;
     const int32_t *positions, *sequences, *wanted;
     const float *temperatures;
     Pages pages[2]; // of full layers, of windowed layers
@@ -100,17 +109,14 @@ typedef struct {
     bool timed;
 } Step;
 
-// x, or else the sum of the parts, is added to total, or else packed.
+// The sum of the parts is added to total, or else packed.
 typedef struct {
-    Machine *machine; // lends its threads; may be NULL
     size_t values;
-    int code_bytes; // 1 or 2 with a scale for each block, 4 for plain floats
-    int count;
-    const float *x;
+    int code_bytes, count;
     float *total;
     uint8_t *packed;
     const uint8_t *parts[MAX_NODES];
-} WirePass;
+} WireSum;
 
 EXPORT int dl_api_version(void);
 // The kernel sets that this CPU can run, best first; NULL past the last.
@@ -129,7 +135,9 @@ EXPORT void dl_load(Machine *machine, const Matrix *matrix, int expert, int firs
 EXPORT Status dl_run(Machine *machine, Op *ops, int count, const Step *step);
 // Does the caller's part of the last OP_READ_AHEAD until the descriptor is readable, or for a moment.
 EXPORT void dl_read_ahead(Machine *machine, int descriptor);
-EXPORT void dl_wire(const WirePass *pass);
+// A machine lends these two its threads. It may be NULL.
+EXPORT void dl_pack(Machine *machine, const Outbox *outbox, const float *x);
+EXPORT void dl_sum(Machine *machine, const WireSum *sum);
 
 EXPORT void dl_dequantize(const Kernels *kernels, Format format, const uint8_t *raw, size_t blocks,
                           float *values);

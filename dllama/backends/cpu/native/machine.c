@@ -111,7 +111,7 @@ static Status keep_wanted(const Op *op, const Step *step) {
     return OK;
 }
 
-static Status matmul(Machine *machine, const Op *op, const float *src, int rows) {
+static Status matmul(Machine *machine, const Op *op, const float *src, const Step *step, int rows) {
     return multiply(machine, &(Product){
         .parts = op->parts,
         .part_count = op->part_count,
@@ -123,12 +123,13 @@ static Status matmul(Machine *machine, const Op *op, const float *src, int rows)
         .dst_width = op->dst_width,
         .accumulate = op->accumulate,
         .next = op->hands_over ? op[1].parts : NULL,
+        .outbox = op->sends ? step->outbox : NULL,
     });
 }
 
 static Status run_op(Machine *machine, const Op *op, const Step *step, int *rows) {
     switch (op->kind) {
-    case OP_MATMUL: return matmul(machine, op, op->src, *rows);
+    case OP_MATMUL: return matmul(machine, op, op->src, step, *rows);
     case OP_ATTEND: return attend(machine, op, step);
     case OP_EXPERTS: return mix_experts(machine, op, step, *rows);
     case OP_ADD: return add(machine, op, *rows);
@@ -142,8 +143,8 @@ Status dl_run(Machine *machine, Op *ops, int count, const Step *step) {
     int rows = step->rows;
     for (Op *op = ops; op < ops + count && rows; op++) {
         double start = step->timed ? seconds_now() : 0;
-        Status status =
-            op == ops && step->input ? matmul(machine, op, step->input, rows) : run_op(machine, op, step, &rows);
+        Status status = op == ops && step->input ? matmul(machine, op, step->input, step, rows)
+                                                 : run_op(machine, op, step, &rows);
         if (status != OK) return status;
         if (step->timed) op->seconds += seconds_now() - start;
     }

@@ -68,6 +68,7 @@ typedef struct {
     int dst_width;
     bool accumulate;
     const Matrix *next; // if set, the result is handed over as this matrix's input, and dst is unused
+    const Outbox *outbox; // if set, the result of one plain part goes here instead
 } Product;
 
 Status multiply(Machine *machine, const Product *product);
@@ -79,6 +80,15 @@ Status select_candidates(Machine *machine, const Op *op, const Step *step);
 int task_height(const Machine *machine, const Matrix *parts, int part_count, int rows);
 void plan_read_ahead(Machine *machine, const Op *op, int rows);
 Chore read_ahead;
+
+// A rectangle of partial sums. Its columns are whole blocks, unless it travels as plain floats.
+typedef struct {
+    const float *values;
+    size_t stride;
+    int first_row, rows, first_column, columns;
+} Patch;
+
+void pack_patch(const Outbox *outbox, const Patch *patch);
 
 // Softmax and top-k over one row's scores, the same to the bit on every machine.
 void choose_experts(const float *scores, int count, int active, bool normalize, int32_t *experts,

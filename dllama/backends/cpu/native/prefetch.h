@@ -25,11 +25,19 @@ INLINE void prefetch_run(uintptr_t address, bool fanned) {
     else __builtin_prefetch((const void *)address, 0, 2);
 }
 
+// For a reader that takes rows one after another, and is about to start this one.
+INLINE void prefetch_past_row(const float *row, int width, bool fanned) {
+    for (size_t at = 0; at < width * sizeof(float); at += CACHE_LINE)
+        prefetch_run((uintptr_t)row + at + lookahead(fanned), fanned);
+}
+
 // Asks for the lines that a reader who was already under way would have asked for by now.
 INLINE void start_fanned_run(uintptr_t from, uintptr_t stop) {
     for (uintptr_t at = from - from % WINDOW_BYTES; at < from + lookahead(true); at += CACHE_LINE)
         if (fan(at) - from < stop - from) prefetch_run(at, true);
 }
+
+enum { CLAIMED_ROWS = 12 }; // how far the claims on a task's output run ahead of its writing
 
 // Claims the lines that are about to be written. Stores would wait for them one after another.
 INLINE void prefetch_to_write(const void *from, size_t bytes) {

@@ -9,7 +9,6 @@ enum { PRIVATE_ROWS = 2 };
 // On a Xeon, products lose up to a sixth when several cores keep reading the same lines. So each
 // copies its batch, if that fits its cache and enough tasks follow.
 enum { MAX_COPY_BYTES = 1 << 20, TASKS_PER_COPY = 8 };
-enum { CLAIMED_ROWS = 12 }; // how far the claims on a task's output run ahead of its writing
 
 // Input rows as one matrix takes them: floats, or Slices for its format.
 typedef struct {
@@ -49,9 +48,7 @@ static void prepare_row(const Job *job, int row, int thread, uint8_t *prepared) 
     int width = p->parts[0].columns;
     const float *x = p->src + (size_t)(p->row_of ? p->row_of[row] : row) * width;
     if (p->rows > PRIVATE_ROWS) {
-        bool fanned = job->machine->fanned;
-        for (size_t at = 0; at < width * sizeof(float); at += CACHE_LINE)
-            prefetch_run((uintptr_t)x + at + lookahead(fanned), fanned);
+        prefetch_past_row(x, width, job->machine->fanned);
         prefetch_to_write(prepared + row * job->inputs[0].stride, job->inputs[0].stride);
     }
     if (p->norm.weight) {
@@ -163,6 +160,10 @@ static void multiply_task(const void *argument, int task, int thread) {
     Turn turn = take_turn(job->machine, task, thread);
     multiply_part(job, part, first_row, rows, batch, turn, thread, sums);
     if (p->activation) multiply_part(job, 1, first_row, rows, batch, turn, thread, up);
+    if (p->outbox) {
+        pack_patch(p->outbox, &(Patch){sums, TASK_ROWS, batch.first, batch.count, column, rows});
+        return;
+    }
 
     const float *bias = p->parts[part].bias;
     uint8_t *handed = job->machine->scratch[HANDED_OVER].data;

@@ -1,10 +1,11 @@
-// Partial sums as they cross the network: an f32 scale for each block of 32 values, and then all
-// the codes, of 8 or 16 bits; or plain floats. Adding them up gives the same bits on every machine.
+// Partial sums as they cross the network: blocks of an f32 scale and 32 codes of 8 or 16 bits, or
+// plain floats. Adding them up gives the same bits on every machine.
 #include <string.h>
 
 #include "machine.h"
 
-enum { BLOCK = 32, LANES = 8, VECTORS = BLOCK / LANES, TASK_BLOCKS = 512, CODES_AHEAD = 1536 };
+enum { BLOCK = 32, LANES = 8, VECTORS = BLOCK / LANES, TASK_BLOCKS = 512, TASK_VALUES = TASK_BLOCKS * BLOCK };
+enum { MESSAGE_AHEAD = 1536 };
 
 // Messages and residuals are not aligned.
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -12,16 +13,17 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef float Unaligned __attribute__((aligned(1), may_alias));
 typedef int16_t WideCode __attribute__((aligned(1), may_alias));
 
-// What to read, and where its sum goes.
 typedef struct {
-    const float *x;
-    const uint8_t *const *parts;
-    int count;
-    size_t blocks, first, stop; // of the whole, and those of a task
-    float *total;
-    uint8_t *packed;
+    const WireSum *sum;
     bool fanned;
-} Job;
+} Summing;
+
+typedef struct {
+    const Outbox *outbox;
+    const float *x;
+    int task_rows;
+    bool fanned;
+} Packing;
 
 INLINE int32_t bits_of(float x) {
     int32_t bits;
@@ -45,70 +47,73 @@ INLINE float largest_magnitude(const float *x) {
 // The low 16 bits are x rounded to a whole number. Unlike a cast, this is defined for a NaN.
 INLINE int32_t rounded(float x) { return bits_of(x + 0x1.8p23f); }
 
-INLINE size_t codes_at(size_t blocks, size_t block, bool wide) {
-    return blocks * sizeof(float) + block * (BLOCK << wide);
-}
+INLINE size_t block_bytes(bool wide) { return sizeof(float) + (BLOCK << wide); }
 
-INLINE void pack_block(const float *restrict x, bool wide, Unaligned *scale, uint8_t *restrict codes) {
-    *scale = largest_magnitude(x) / (wide ? INT16_MAX : INT8_MAX);
-    float inverse = 1 / *scale;
+INLINE void pack_block(const float *restrict x, bool wide, uint8_t *restrict block) {
+    float scale = largest_magnitude(x) / (wide ? INT16_MAX : INT8_MAX), inverse = 1 / scale;
+    uint8_t *codes = block + sizeof scale;
+    memcpy(block, &scale, sizeof scale);
     if (wide)
         for (int i = 0; i < BLOCK; i++) ((WideCode *)codes)[i] = (int16_t)rounded(x[i] * inverse);
     else
         for (int i = 0; i < BLOCK; i++) codes[i] = (uint8_t)rounded(x[i] * inverse);
 }
 
-// A lane's rows and messages are too large to have stayed in this core's cache.
-INLINE void prefetch_past(Job job, size_t block, bool wide) {
-    const float *floats = job.total ? job.total : job.x;
-    for (size_t at = 0; floats && at < BLOCK * sizeof(float); at += CACHE_LINE)
-        prefetch_run((uintptr_t)(floats + block * BLOCK) + at + lookahead(job.fanned), job.fanned);
-    if (!wide && block % 2) return;
-    size_t codes = codes_at(job.blocks, block, wide) + CODES_AHEAD;
-    for (int part = 0; part < job.count; part++) prefetch_run((uintptr_t)job.parts[part] + codes, false);
-    if (job.packed) prefetch_to_write((const void *)((uintptr_t)job.packed + codes), 1);
-}
-
-typedef void Summing(Job job, size_t block, bool wide, Floats sums[VECTORS]);
-
-INLINE void run_blocks(Job job, bool wide, Summing sum_block) {
-    for (size_t block = job.first; block < job.stop; block++) {
-        Floats sums[VECTORS];
-        if (job.blocks > TASK_BLOCKS) prefetch_past(job, block, wide);
-        if (job.total) {
-            sum_block(job, block, wide, sums);
-            for (int v = 0; v < VECTORS; v++) ((Floats *)job.total)[block * VECTORS + v] += sums[v];
-            continue;
-        }
-        if (!job.x) sum_block(job, block, wide, sums);
-        pack_block(job.x ? job.x + block * BLOCK : (const float *)sums, wide, (Unaligned *)job.packed + block,
-                   job.packed + codes_at(job.blocks, block, wide));
+INLINE void pack_blocks(uint8_t *const *places, Patch patch, bool wide) {
+    size_t start = patch.first_column / BLOCK * block_bytes(wide), blocks = patch.columns / BLOCK;
+    for (int row = 0, claimed = 0; row < patch.rows; row++) {
+        for (; claimed < patch.rows && claimed <= row + CLAIMED_ROWS; claimed++)
+            prefetch_to_write(places[claimed] + start, blocks * block_bytes(wide));
+        const float *x = patch.values + row * patch.stride;
+        uint8_t *packed = places[row] + start;
+        for (size_t block = 0; block < blocks; block++)
+            pack_block(x + block * BLOCK, wide, packed + block * block_bytes(wide));
     }
 }
 
-static inline void sum_portable(Job job, size_t block, bool wide, Floats sums[VECTORS]) {
+// A lane's rows and messages are too large to have stayed in this core's cache.
+INLINE void prefetch_past_block(const WireSum *sum, size_t block, bool wide, bool fanned) {
+    if (sum->total) prefetch_past_row(sum->total + block * BLOCK, BLOCK, fanned);
+    size_t at = block * block_bytes(wide) + MESSAGE_AHEAD;
+    if (at % CACHE_LINE >= block_bytes(wide)) return; // the block before has asked for this line
+    for (int part = 0; part < sum->count; part++) prefetch_run((uintptr_t)sum->parts[part] + at, false);
+    if (sum->packed) prefetch_to_write((const void *)((uintptr_t)sum->packed + at), 1);
+}
+
+typedef void BlockSum(const WireSum *sum, size_t at, bool wide, Floats sums[VECTORS]);
+
+INLINE void sum_blocks(const Summing *job, size_t first, size_t stop, bool wide, BlockSum block_sum) {
+    const WireSum *sum = job->sum;
+    for (size_t block = first; block < stop; block++) {
+        Floats sums[VECTORS];
+        if (sum->values > TASK_VALUES) prefetch_past_block(sum, block, wide, job->fanned);
+        block_sum(sum, block * block_bytes(wide), wide, sums);
+        Floats *total = (Floats *)sum->total;
+        if (total)
+            for (int v = 0; v < VECTORS; v++) total[block * VECTORS + v] += sums[v];
+        else pack_block((const float *)sums, wide, sum->packed + block * block_bytes(wide));
+    }
+}
+
+static inline void block_sum_portable(const WireSum *sum, size_t at, bool wide, Floats sums[VECTORS]) {
     float values[BLOCK] = {0};
-    for (int part = 0; part < job.count; part++) {
-        float scale = ((const Unaligned *)job.parts[part])[block];
-        const uint8_t *codes = job.parts[part] + codes_at(job.blocks, block, wide);
+    for (int part = 0; part < sum->count; part++) {
+        float scale = *(const Unaligned *)(sum->parts[part] + at);
+        const uint8_t *codes = sum->parts[part] + at + sizeof scale;
         for (int i = 0; i < BLOCK; i++) values[i] += scale * (wide ? ((const WideCode *)codes)[i] : (int8_t)codes[i]);
     }
     memcpy(sums, values, sizeof values);
-}
-
-static void run_portable(Job job, bool wide) {
-    wide ? run_blocks(job, true, sum_portable) : run_blocks(job, false, sum_portable);
 }
 
 #if defined(__x86_64__)
 // With AVX2 this form becomes one instruction, and the sums stay in registers.
 #define WIDENED(c) (Ints){(c)[0], (c)[1], (c)[2], (c)[3], (c)[4], (c)[5], (c)[6], (c)[7]}
 
-static inline void sum_avx2(Job job, size_t block, bool wide, Floats sums[VECTORS]) {
+static inline void block_sum_avx2(const WireSum *sum, size_t at, bool wide, Floats sums[VECTORS]) {
     for (int v = 0; v < VECTORS; v++) sums[v] = (Floats){0};
-    for (int part = 0; part < job.count; part++) {
-        float scale = ((const Unaligned *)job.parts[part])[block];
-        const uint8_t *codes = job.parts[part] + codes_at(job.blocks, block, wide);
+    for (int part = 0; part < sum->count; part++) {
+        float scale = *(const Unaligned *)(sum->parts[part] + at);
+        const uint8_t *codes = sum->parts[part] + at + sizeof scale;
         for (int v = 0; v < VECTORS; v++) {
             Ints whole = wide ? WIDENED((const WideCode *)codes + v * LANES) : WIDENED((const int8_t *)codes + v * LANES);
             sums[v] += scale * __builtin_convertvector(whole, Floats);
@@ -116,44 +121,74 @@ static inline void sum_avx2(Job job, size_t block, bool wide, Floats sums[VECTOR
     }
 }
 
-__attribute__((target("avx2"))) static void run_avx2(Job job, bool wide) {
-    wide ? run_blocks(job, true, sum_avx2) : run_blocks(job, false, sum_avx2);
+__attribute__((target("avx2"))) static void sum_avx2(const Summing *job, size_t first, size_t stop, bool wide) {
+    wide ? sum_blocks(job, first, stop, true, block_sum_avx2) : sum_blocks(job, first, stop, false, block_sum_avx2);
+}
+
+__attribute__((target("avx2"))) static void pack_avx2(uint8_t *const *places, const Patch *patch, bool wide) {
+    wide ? pack_blocks(places, *patch, true) : pack_blocks(places, *patch, false);
 }
 #endif
 
-static void run_floats(const WirePass *pass, size_t first, size_t count) {
-    float sums[TASK_BLOCKS * BLOCK];
-    memcpy(sums, (pass->x ? (const uint8_t *)pass->x : pass->parts[0]) + first * sizeof(float), count * sizeof(float));
-    for (int part = 1; part < pass->count; part++)
-        for (size_t i = 0; i < count; i++) sums[i] += ((const Unaligned *)pass->parts[part])[first + i];
-    if (pass->total)
-        for (size_t i = 0; i < count; i++) pass->total[first + i] += sums[i];
-    else memcpy(pass->packed + first * sizeof(float), sums, count * sizeof(float));
-}
-
-static void run_task(const void *argument, int task, int thread) {
-    const WirePass *pass = argument;
-    size_t first = (size_t)task * TASK_BLOCKS * BLOCK, count = pass->values - first;
-    if (count > TASK_BLOCKS * BLOCK) count = TASK_BLOCKS * BLOCK;
-    if (pass->code_bytes == sizeof(float)) {
-        run_floats(pass, first, count);
-        return;
-    }
-    Job job = {.x = pass->x, .parts = pass->parts, .count = pass->count, .blocks = pass->values / BLOCK,
-               .first = first / BLOCK, .stop = (first + count) / BLOCK, .total = pass->total,
-               .packed = pass->packed, .fanned = pass->machine && pass->machine->fanned};
+void pack_patch(const Outbox *outbox, const Patch *patch) {
+    uint8_t *const *places = outbox->places + patch->first_row;
+    bool wide = outbox->code_bytes == 2;
+    if (outbox->code_bytes == sizeof(float))
+        for (int row = 0; row < patch->rows; row++)
+            memcpy(places[row] + patch->first_column * sizeof(float), patch->values + row * patch->stride,
+                   patch->columns * sizeof(float));
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) {
-        run_avx2(job, pass->code_bytes == 2);
-        return;
-    }
+    else if (__builtin_cpu_supports("avx2")) pack_avx2(places, patch, wide);
 #endif
-    run_portable(job, pass->code_bytes == 2);
+    else if (wide) pack_blocks(places, *patch, true);
+    else pack_blocks(places, *patch, false);
 }
 
-void dl_wire(const WirePass *pass) {
-    int tasks = (int)(round_up(pass->values, TASK_BLOCKS * BLOCK) / (TASK_BLOCKS * BLOCK));
-    if (pass->machine) pool_run(pass->machine->pool, run_task, pass, tasks);
+static void pack_task(const void *argument, int task, int thread) {
+    const Packing *job = argument;
+    int rows = job->outbox->rows, width = job->outbox->width;
+    for (int row = task * job->task_rows; row < min_int((task + 1) * job->task_rows, rows); row++) {
+        const float *x = job->x + (size_t)row * width;
+        if (rows > job->task_rows) prefetch_past_row(x, width, job->fanned);
+        pack_patch(job->outbox, &(Patch){x, width, row, 1, 0, width});
+    }
+}
+
+static void sum_floats(const WireSum *sum, size_t first, size_t count) {
+    float sums[TASK_VALUES];
+    memcpy(sums, sum->parts[0] + first * sizeof(float), count * sizeof(float));
+    for (int part = 1; part < sum->count; part++)
+        for (size_t i = 0; i < count; i++) sums[i] += ((const Unaligned *)sum->parts[part])[first + i];
+    if (sum->total)
+        for (size_t i = 0; i < count; i++) sum->total[first + i] += sums[i];
+    else memcpy(sum->packed + first * sizeof(float), sums, count * sizeof(float));
+}
+
+static void sum_task(const void *argument, int task, int thread) {
+    const Summing *job = argument;
+    size_t first = (size_t)task * TASK_VALUES, stop = first + TASK_VALUES;
+    if (stop > job->sum->values) stop = job->sum->values;
+    bool wide = job->sum->code_bytes == 2;
+    if (job->sum->code_bytes == sizeof(float)) sum_floats(job->sum, first, stop - first);
+#if defined(__x86_64__)
+    else if (__builtin_cpu_supports("avx2")) sum_avx2(job, first / BLOCK, stop / BLOCK, wide);
+#endif
+    else if (wide) sum_blocks(job, first / BLOCK, stop / BLOCK, true, block_sum_portable);
+    else sum_blocks(job, first / BLOCK, stop / BLOCK, false, block_sum_portable);
+}
+
+static void run_tasks(Machine *machine, Task *task, const void *job, int count) {
+    if (machine) pool_run(machine->pool, task, job, count);
     else
-        for (int task = 0; task < tasks; task++) run_task(pass, task, 0);
+        for (int index = 0; index < count; index++) task(job, index, 0);
+}
+
+void dl_pack(Machine *machine, const Outbox *outbox, const float *x) {
+    Packing job = {outbox, x, ceil_div(TASK_VALUES, outbox->width), machine && machine->fanned};
+    run_tasks(machine, pack_task, &job, ceil_div(outbox->rows, job.task_rows));
+}
+
+void dl_sum(Machine *machine, const WireSum *sum) {
+    Summing job = {sum, machine && machine->fanned};
+    run_tasks(machine, sum_task, &job, (int)(round_up(sum->values, TASK_VALUES) / TASK_VALUES));
 }
