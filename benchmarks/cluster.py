@@ -21,14 +21,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.cluster_cores import ordered_cores
+from benchmarks.cluster_cores import ordered_cores, read_rate
 from benchmarks.cluster_rig import Dllama, LlamaCpp, Network, Rig, RigFailed, Workload
 from benchmarks.hosts import NoNamespaces
 from benchmarks.models import model_file
 from benchmarks.programs import print_header, print_row
 from dllama.formats.synthetic import SHAPES
 
-PEER, THREADS, SILENT = "llama.cpp", "threads", "silent"
+PEER, THREADS, SILENT, READ = "llama.cpp", "threads", "silent", "read"
 _STARTED = time.monotonic()
 
 
@@ -65,7 +65,9 @@ class Row:
     def cells(self) -> list[str]:
         setup, way = self.setup, self.setup.way
         cells = ["+".join(map(str, setup.threads)) + f", {setup.handicap}" * bool(setup.handicap)]
-        if len(setup.threads) == 1:
+        if way == READ:
+            cells += ["", "a plain read, in GB/s"]
+        elif len(setup.threads) == 1:
             cells += ["", "one node"]
         else:
             plan = f"{way}: " * (way in ("auto", SILENT)) + self.plan
@@ -84,6 +86,8 @@ class Row:
 
 def measure(rows: list[Row], work: Workload, peer: Path, rounds: int, deadline: float) -> None:
     """The rows are all loaded at once, and share one lone node."""
+    reads = [row for row in rows if row.setup.way == READ]
+    rows = [row for row in rows if row not in reads]
     with ExitStack() as stack:
         _, one = _start(stack, rows[0].lone, work, peer)
         started = []
@@ -102,6 +106,9 @@ def measure(rows: list[Row], work: Workload, peer: Path, rounds: int, deadline: 
             for row, (_, own), tps in zip(rows, started, speeds, strict=True):
                 row.pairs[phase].append((tps, alone))
                 _note(f"{phase}: {tps:.2f} / {alone:.2f} = {tps / alone:.2f} {own.note}")
+            for row in reads if phase == "decode" else ():
+                threads = row.setup.threads
+                row.pairs[phase].append((read_rate(sum(threads)), read_rate(threads[0])))
             took[phase] = time.monotonic() - began
 
 
@@ -131,7 +138,7 @@ def main() -> None:
         nargs="+",
         default=["tensor", "pipeline", "auto"],
         help=f"also tensor:3,1 for shares, {PEER}, {THREADS} for one node on all those cores, "
-        f"and {SILENT} for a tensor split that exchanges nothing",
+        f"{SILENT} for a tensor split that exchanges nothing, and {READ} for the memory's own gain",
     )
     add("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-bench and ggml-rpc-server")
     add("-p", "--prefill", type=int, default=384)
@@ -145,6 +152,8 @@ def main() -> None:
         parser.error(f"{PEER} needs --llama-cpp, and a file as --model")
     if args.together and (PEER in args.ways or any(case.handicap == "busy" for case in args.cases)):
         parser.error(f"--together suits neither {PEER} nor a busy worker")
+    if READ in args.ways and not (args.together and {*args.ways} - {READ}):
+        parser.error(f"{READ} needs --together and another way")
 
     deadline = _STARTED + (args.seconds or math.inf)
     signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -7,8 +7,11 @@ from functools import cache
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from dllama.backends.cpu.host import read_bandwidth
+
 _WINDOW_SECONDS, _WINDOWS = 0.005, 4
 _SLOWED = 0.8  # a busy sibling thread leaves about 0.6 of the speed
+_READ_MEGABYTES = 2048  # for any thread count, since all share the last cache
 
 
 @cache
@@ -21,6 +24,17 @@ def ordered_cores() -> tuple[list[int], list[int]]:
         firsts = [cpu for cpu, speed in speeds.items() if speed > _SLOWED * max(speeds.values())]
         cpus = list(speeds)
     return firsts, [cpu for cpu in cpus if cpu not in firsts]
+
+
+def read_rate(threads: int) -> float:
+    """GB/s of a plain read on the first of those CPUs."""
+    own, shared = ordered_cores()
+    cpus = [*own, *shared]
+    os.sched_setaffinity(0, cpus[:threads])
+    try:
+        return read_bandwidth(threads, _READ_MEGABYTES) / 1e9
+    finally:
+        os.sched_setaffinity(0, cpus)
 
 
 def _core(cpu: int) -> str:

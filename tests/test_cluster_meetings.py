@@ -11,6 +11,7 @@ from variants_vulkan import assert_nothing_invalid, require_vulkan
 from workers import running_workers
 
 from dllama.backends.cpu.library import core
+from dllama.cluster.keys import new_key
 from dllama.cluster.root import Root
 from dllama.formats.synthetic import random_checkpoint
 from dllama.node.devices import Devices, list_gpus
@@ -50,6 +51,12 @@ def assert_same(addresses, config, **flags):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_lanes_change_nothing(workers, name, count):
     assert_same(workers[:count], CONFIGS[name])
+
+
+def test_encryption_leaves_lent_messages_as_they_are(tmp_path):
+    (key := tmp_path / "key").write_text(new_key())
+    with running_workers(2, *CPU_ONLY, "--cache-size", 0, "--key-file", key) as keyed:
+        assert_same([worker.address for worker in keyed], WIDE, key_file=key)
 
 
 @pytest.mark.slow

@@ -85,6 +85,15 @@ def test_an_outbox_shares_out_the_rows_of_its_last_filling():
         assert outbox.messages == [pack(wire, rows) for rows in np.split(x, [2, 3])]
 
 
+def test_each_of_several_totals_gets_its_own_parts():
+    rng, wire = np.random.default_rng(0), WireFormat("q80", 4096, HEADER)
+    x = rng.standard_normal((15, 4096), np.float32)
+    expected, found = x.copy(), x.copy()
+    add(wire, [pack(wire, x)], expected)
+    wire.adder(*np.split(found, [4, 13]))([pack(wire, rows) for rows in np.split(x, [4, 13])])
+    assert np.array_equal(found, expected)
+
+
 @pytest.mark.parametrize("isa", supported_kernels())
 @pytest.mark.parametrize(("kind", "width"), [("q80", 160), ("f16", 160), ("q80", 150)])
 @pytest.mark.parametrize("row_counts", [[1], [50, 45, 45]])

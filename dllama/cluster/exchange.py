@@ -9,7 +9,7 @@ from dllama.backends.cpu.threads import Threads
 from dllama.backends.cpu.wire import Outbox, Packed, WireFormat
 from dllama.cluster.mesh import Mesh
 from dllama.cluster.messages import SUM_HEADER
-from dllama.cluster.sockets import give_way
+from dllama.cluster.sockets import blank_frame, give_way, lent
 from dllama.graph.blocks import Floats
 from dllama.models.decoder import ModelSpec
 
@@ -28,7 +28,7 @@ class Exchange:
     ) -> None:
         self._mesh, self._place = mesh, group.index(rank)
         self._peers = [other for other in group if other != rank]
-        self._wire = WireFormat(spec.activations, spec.config.dim, SUM_HEADER, threads)
+        self._wire = WireFormat(spec.activations, spec.config.dim, SUM_HEADER, threads, blank_frame)
         self._pause = threads.read_ahead if threads else give_way
         # All nodes send their rounds in one order, so that is the order in which to take them in.
         self._rounds: deque[Round] = deque()
@@ -58,7 +58,7 @@ class Exchange:
             self._rounds.popleft()()
         self.seconds += perf_counter() - started
 
-    def _parts(self, own: bytearray) -> list[Packed]:
+    def _parts(self, own: Packed) -> list[Packed]:
         parts = self._mesh.receive_sums(self._peers, len(own), self._pause)
         parts.insert(self._place, own)
         return parts
@@ -78,30 +78,36 @@ class Exchange:
         return outbox, send
 
     def _by_strips(self, total: Floats) -> tuple[Outbox, Round]:
-        """Each node sums a strip of the rows, and tells the others."""
+        """Each node sums a strip of the rows, and tells the others.
+
+        Each message is answered before its next filling, so all of them can be lent.
+        """
         mesh, wire, nodes = self._mesh, self._wire, len(self._peers) + 1
         edges = pairwise(len(total) * index // nodes for index in range(nodes + 1))
         strips = [total[start:stop] for start, stop in edges]
-        outbox = Outbox(wire, [*map(len, strips)])
-        shares = list(zip(outbox.messages, map(wire.adder, strips), strict=True))
-        own, add_own = shares.pop(self._place)
+        outbox, add = Outbox(wire, [*map(len, strips)]), wire.adder(*strips)
+        messages = list(outbox.messages)
+        own = messages.pop(self._place)
         summed, sum_up = wire.summer(len(strips[self._place]))
-        others = [([rank], *share) for rank, share in zip(self._peers, shares, strict=True)]
+        told = lent(summed)
+        others = [
+            ([rank], lent(message)) for rank, message in zip(self._peers, messages, strict=True)
+        ]
 
         def scatter() -> None:
-            for peer, message, _ in others:
+            for peer, message in others:
                 mesh.send_sum(peer, message)
             self._rounds.append(reduce)
 
         def reduce() -> None:
             sum_up(self._parts(own))
-            mesh.send_sum(self._peers, summed)
-            add_own([summed])
+            mesh.send_sum(self._peers, told)
             self._rounds.append(gather)
 
         def gather() -> None:
-            for peer, message, add in others:
-                add(mesh.receive_sums(peer, len(message), self._pause))
+            parts = [mesh.receive_sums(peer, len(sent), self._pause)[0] for peer, sent in others]
+            parts.insert(self._place, summed)
+            add(parts)
             self._unfinished -= 1
 
         return outbox, scatter

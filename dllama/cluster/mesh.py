@@ -76,7 +76,7 @@ class Mesh(ABC):
             raise self.blame(rank, f"{type(message).__name__} came where {kind.__name__} was due")
         return message
 
-    def send_sum(self, ranks: Sequence[int], raw: bytearray) -> None:
+    def send_sum(self, ranks: Sequence[int], raw: Raw) -> None:
         for rank in ranks:
             self._transmit(rank, raw)
         self.bytes_sent += len(raw) * len(ranks)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import cycle
 from socket import AF_INET, SOCK_STREAM, getaddrinfo
-from typing import Any
+from typing import Any, cast
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -16,7 +16,7 @@ from dllama.cluster.options import join_address
 from dllama.errors import UsageError
 
 Socket = zmq.Socket[bytes]
-Raw = bytes | bytearray
+Raw = bytes | bytearray | memoryview
 Pause = Callable[[int], None]  # yields the core, and returns soon; at once if that file is readable
 # Any frame counts as a heartbeat, so a long message on a slow link does not look like silence.
 FRAME_BYTES = 256 << 10
@@ -52,6 +52,16 @@ def resolve(host: str) -> list[str]:
 
 def give_way(_descriptor: int) -> None:
     os.sched_yield()  # ZeroMQ's thread may need this very core
+
+
+def blank_frame(size: int) -> memoryview:
+    """Memory that ZeroMQ owns. Sending it makes a copy, unless it is `lent`."""
+    return memoryview(zmq.Frame(bytes(size), copy=True))  # type: ignore[arg-type]
+
+
+def lent(frame: Raw) -> Raw:
+    """What is sent without a copy, and so must not change until the other end has it."""
+    return cast(Raw, memoryview(frame).obj)
 
 
 class _Waiter:

@@ -9,8 +9,9 @@ from dllama.graph.step import Candidates
 
 def join_candidates(parts: Sequence[tuple[int, Candidates]]) -> Candidates:
     """Each part comes with the id of its first row."""
-    if len(parts) == 1 and parts[0][0] == 0:
-        return parts[0][1]
+    if len(parts) == 1:
+        first, found = parts[0]
+        return found._replace(ids=found.ids + np.int32(first)) if first else found
     with np.errstate(invalid="ignore"):  # a NaN travels on, for the engine to report
         return Candidates(
             np.hstack([found.ids + np.int32(first) for first, found in parts]),

@@ -46,13 +46,13 @@ def route(
     return routing
 
 
-def read_bandwidth(threads: int) -> float:
+def read_bandwidth(threads: int, megabytes: int = 0) -> float:
     """Bytes a second of a plain read well past the caches: the ceiling of decoding."""
     import psutil  # slow to import, and only benchmarks come here
 
     # More cores come with more cache. A small machine spares only a quarter of its free memory.
     spare = psutil.virtual_memory().available // 4 // _MEGABYTE
-    size = max(min(256 + 64 * threads, 2048, spare), 1) * _MEGABYTE
+    size = max(min(megabytes or 256 + 64 * threads, 2048, spare), 1) * _MEGABYTE
     memory = reserve(size)
     with closing(Threads(chosen_kernels(), threads, int8=False)) as readers:
         seconds: float = core().dl_time_read(readers.machine, address(memory), size, 4)

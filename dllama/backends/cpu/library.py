@@ -131,7 +131,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "dl_run": (c_int, [_ADDRESS, _ADDRESS, c_int, POINTER(Step)]),
     "dl_read_ahead": (None, [_ADDRESS, c_int]),
     "dl_pack": (None, [_ADDRESS, POINTER(Outbox), _ADDRESS]),
-    "dl_sum": (None, [_ADDRESS, POINTER(WireSum)]),
+    "dl_sum": (None, [_ADDRESS, POINTER(WireSum), c_int]),
     "dl_dequantize": (None, [_ADDRESS, c_int, _ADDRESS, c_size_t, _ADDRESS]),
     "dl_route": (
         c_int,

@@ -20,9 +20,14 @@ class WireFormat:
     """For rows of `width` values, which travel behind a header."""
 
     def __init__(
-        self, kind: FloatType, width: int, header: bytes, threads: Threads | None = None
+        self,
+        kind: FloatType,
+        width: int,
+        header: bytes,
+        threads: Threads | None = None,
+        allocate: Callable[[int], Packed] = bytearray,
     ) -> None:
-        self.width, self._header, self._threads = width, header, threads
+        self.width, self._header, self._threads, self._allocate = width, header, threads, allocate
         self.code_bytes = _CODE_BYTES["f32" if width % _BLOCK else kind]
         scales = 0 if self.code_bytes == 4 else width // _BLOCK
         self._row_bytes = 4 * scales + width * self.code_bytes
@@ -31,37 +36,39 @@ class WireFormat:
     def machine(self) -> int | None:
         return self._threads.machine if self._threads else None
 
-    def message(self, rows: int) -> tuple[bytearray, range]:
+    def message(self, rows: int) -> tuple[Packed, range]:
         """A blank one, and the addresses of its rows."""
-        message = bytearray(len(self._header) + rows * self._row_bytes)
+        message = self._allocate(len(self._header) + rows * self._row_bytes)
         message[: len(self._header)] = self._header
         start = addressof(_first_byte(message))
         return message, range(start + len(self._header), start + len(message), self._row_bytes)
 
-    def adder(self, total: Floats) -> Summer:
-        """Its sum is added to `total`, which must be a plain, writable array."""
-        return self._summer(total, len(total), total=addressof(_first_byte(total.data)))
+    def adder(self, *totals: Floats) -> Summer:
+        """Each of these plain, writable arrays gets the sum of as many parts in turn."""
+        sums = [
+            WireSum(total.size, self.code_bytes, total=addressof(_first_byte(total.data)))
+            for total in totals
+        ]
+        return self._summer(sums, totals)
 
-    def summer(self, rows: int) -> tuple[bytearray, Summer]:
+    def summer(self, rows: int) -> tuple[Packed, Summer]:
         """A message, and what fills it."""
         message, places = self.message(rows)
-        return message, self._summer(message, rows, packed=places.start)
+        native = WireSum(rows * self.width, self.code_bytes, packed=places.start)
+        return message, self._summer([native], message)
 
-    def _summer(self, owner: object, rows: int, **target: int) -> Summer:
-        native = WireSum(rows * self.width, self.code_bytes, **target)
-        native.owner = owner  # keeps the target alive
-        addresses, start, machine, run = (
-            native.parts,
-            len(self._header),
-            self.machine,
-            core().dl_sum,
-        )
+    def _summer(self, sums: Sequence[WireSum], targets: object) -> Summer:
+        natives = (WireSum * len(sums))(*sums)
+        natives.targets = targets  # type: ignore[attr-defined]  # keeps them alive
+        slots = [(native, native.parts) for native in natives]
+        start, machine, run = len(self._header), self.machine, core().dl_sum
 
         def sum_up(parts: Sequence[Packed]) -> None:
+            each = len(parts) // len(slots)
             for index, part in enumerate(parts):
-                addresses[index] = addressof(_first_byte(part, start))
-            native.count = len(parts)
-            run(machine, native)
+                native, addresses = slots[index // each]
+                addresses[index % each], native.count = addressof(_first_byte(part, start)), each
+            run(machine, natives, len(slots))
 
         return sum_up
 

@@ -137,7 +137,7 @@ EXPORT Status dl_run(Machine *machine, Op *ops, int count, const Step *step);
 EXPORT void dl_read_ahead(Machine *machine, int descriptor);
 // A machine lends these two its threads. It may be NULL.
 EXPORT void dl_pack(Machine *machine, const Outbox *outbox, const float *x);
-EXPORT void dl_sum(Machine *machine, const WireSum *sum);
+EXPORT void dl_sum(Machine *machine, const WireSum *sums, int count);
 
 EXPORT void dl_dequantize(const Kernels *kernels, Format format, const uint8_t *raw, size_t blocks,
                           float *values);

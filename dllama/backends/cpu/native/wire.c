@@ -14,9 +14,17 @@ typedef float Unaligned __attribute__((aligned(1), may_alias));
 typedef int16_t WideCode __attribute__((aligned(1), may_alias));
 
 typedef struct {
-    const WireSum *sum;
+    const WireSum *sums;
+    int tasks_each;
     bool fanned;
 } Summing;
+
+// The values of a sum that one task takes.
+typedef struct {
+    const WireSum *sum;
+    size_t first, stop;
+    bool fanned;
+} Stretch;
 
 typedef struct {
     const Outbox *outbox;
@@ -82,11 +90,11 @@ INLINE void prefetch_past_block(const WireSum *sum, size_t block, bool wide, boo
 
 typedef void BlockSum(const WireSum *sum, size_t at, bool wide, Floats sums[VECTORS]);
 
-INLINE void sum_blocks(const Summing *job, size_t first, size_t stop, bool wide, BlockSum block_sum) {
-    const WireSum *sum = job->sum;
-    for (size_t block = first; block < stop; block++) {
+INLINE void sum_blocks(Stretch stretch, bool wide, BlockSum block_sum) {
+    const WireSum *sum = stretch.sum;
+    for (size_t block = stretch.first / BLOCK; block < stretch.stop / BLOCK; block++) {
         Floats sums[VECTORS];
-        if (sum->values > TASK_VALUES) prefetch_past_block(sum, block, wide, job->fanned);
+        if (sum->values > TASK_VALUES) prefetch_past_block(sum, block, wide, stretch.fanned);
         block_sum(sum, block * block_bytes(wide), wide, sums);
         Floats *total = (Floats *)sum->total;
         if (total)
@@ -121,8 +129,8 @@ static inline void block_sum_avx2(const WireSum *sum, size_t at, bool wide, Floa
     }
 }
 
-__attribute__((target("avx2"))) static void sum_avx2(const Summing *job, size_t first, size_t stop, bool wide) {
-    wide ? sum_blocks(job, first, stop, true, block_sum_avx2) : sum_blocks(job, first, stop, false, block_sum_avx2);
+__attribute__((target("avx2"))) static void sum_avx2(Stretch stretch, bool wide) {
+    wide ? sum_blocks(stretch, true, block_sum_avx2) : sum_blocks(stretch, false, block_sum_avx2);
 }
 
 __attribute__((target("avx2"))) static void pack_avx2(uint8_t *const *places, const Patch *patch, bool wide) {
@@ -166,15 +174,17 @@ static void sum_floats(const WireSum *sum, size_t first, size_t count) {
 
 static void sum_task(const void *argument, int task, int thread) {
     const Summing *job = argument;
-    size_t first = (size_t)task * TASK_VALUES, stop = first + TASK_VALUES;
-    if (stop > job->sum->values) stop = job->sum->values;
-    bool wide = job->sum->code_bytes == 2;
-    if (job->sum->code_bytes == sizeof(float)) sum_floats(job->sum, first, stop - first);
+    const WireSum *sum = &job->sums[task / job->tasks_each];
+    size_t first = (size_t)(task % job->tasks_each) * TASK_VALUES, stop = first + TASK_VALUES;
+    if (first >= sum->values) return;
+    Stretch stretch = {sum, first, stop < sum->values ? stop : sum->values, job->fanned};
+    bool wide = sum->code_bytes == 2;
+    if (sum->code_bytes == sizeof(float)) sum_floats(sum, first, stretch.stop - first);
 #if defined(__x86_64__)
-    else if (__builtin_cpu_supports("avx2")) sum_avx2(job, first / BLOCK, stop / BLOCK, wide);
+    else if (__builtin_cpu_supports("avx2")) sum_avx2(stretch, wide);
 #endif
-    else if (wide) sum_blocks(job, first / BLOCK, stop / BLOCK, true, block_sum_portable);
-    else sum_blocks(job, first / BLOCK, stop / BLOCK, false, block_sum_portable);
+    else if (wide) sum_blocks(stretch, true, block_sum_portable);
+    else sum_blocks(stretch, false, block_sum_portable);
 }
 
 static void run_tasks(Machine *machine, Task *task, const void *job, int count) {
@@ -188,7 +198,10 @@ void dl_pack(Machine *machine, const Outbox *outbox, const float *x) {
     run_tasks(machine, pack_task, &job, ceil_div(outbox->rows, job.task_rows));
 }
 
-void dl_sum(Machine *machine, const WireSum *sum) {
-    Summing job = {sum, machine && machine->fanned};
-    run_tasks(machine, sum_task, &job, (int)(round_up(sum->values, TASK_VALUES) / TASK_VALUES));
+// In one job, the strips of a lane fall to the threads that will prepare those rows next.
+void dl_sum(Machine *machine, const WireSum *sums, int count) {
+    Summing job = {sums, 0, machine && machine->fanned};
+    for (int i = 0; i < count; i++)
+        job.tasks_each = max_int(job.tasks_each, (int)(round_up(sums[i].values, TASK_VALUES) / TASK_VALUES));
+    run_tasks(machine, sum_task, &job, count * job.tasks_each);
 }
