@@ -245,7 +245,7 @@ def meeting_with(worker, message):
         return found
 
 
-SUM, _ = WireFormat(SPEC.activations, CONFIG.dim, m.SUM_HEADER).summer(3)
+SUM, _ = WireFormat(SPEC.activations, CONFIG.dim, m.SUM_HEADER).message(3)
 
 
 @pytest.mark.parametrize("size", [1, len(SUM) - 1, len(SUM) + 1, 2 * len(SUM) - 1])

@@ -22,14 +22,14 @@ def pack(wire, x):
 
 
 def pack_sum(wire, parts):
-    rows = (len(parts[0]) - len(HEADER)) // (len(wire.summer(1)[0]) - len(HEADER))
-    message, fill = wire.summer(rows)
+    rows = (len(parts[0]) - len(HEADER)) // (len(wire.message(1)[0]) - len(HEADER))
+    message, fill = wire.summer(rows, len(parts))
     fill(parts)
     return message
 
 
 def add(wire, parts, total):
-    wire.adder(total)(parts)
+    wire.adder([total], len(parts))(parts)
 
 
 @pytest.mark.parametrize(("kind", "steps"), [("q80", 127), ("f16", 32767), ("f32", np.inf)])
@@ -90,7 +90,7 @@ def test_each_of_several_totals_gets_its_own_parts():
     x = rng.standard_normal((15, 4096), np.float32)
     expected, found = x.copy(), x.copy()
     add(wire, [pack(wire, x)], expected)
-    wire.adder(*np.split(found, [4, 13]))([pack(wire, rows) for rows in np.split(x, [4, 13])])
+    wire.adder(np.split(found, [4, 13]), 1)([pack(wire, rows) for rows in np.split(x, [4, 13])])
     assert np.array_equal(found, expected)
 
 

@@ -26,8 +26,9 @@ class Exchange:
     def __init__(
         self, mesh: Mesh, group: Sequence[int], rank: int, spec: ModelSpec, threads: Threads | None
     ) -> None:
-        self._mesh, self._place = mesh, group.index(rank)
-        self._peers = [other for other in group if other != rank]
+        self._mesh, self._nodes, self._place = mesh, len(group), group.index(rank)
+        # Each node sends to the next first, so that no one node gets all its messages last.
+        self._peers = [*group[self._place + 1 :], *group[: self._place]]
         self._wire = WireFormat(spec.activations, spec.config.dim, SUM_HEADER, threads, blank_frame)
         self._pause = threads.read_ahead if threads else give_way
         # All nodes send their rounds in one order, so that is the order in which to take them in.
@@ -59,12 +60,14 @@ class Exchange:
         self.seconds += perf_counter() - started
 
     def _parts(self, own: Packed) -> list[Packed]:
-        parts = self._mesh.receive_sums(self._peers, len(own), self._pause)
-        parts.insert(self._place, own)
-        return parts
+        return self._by_rank(own, self._mesh.receive_sums(self._peers, len(own), self._pause))
+
+    def _by_rank(self, own: Packed, theirs: list[Packed]) -> list[Packed]:
+        later = len(theirs) - self._place
+        return [*theirs[later:], own, *theirs[:later]]
 
     def _all_to_all(self, total: Floats) -> tuple[Outbox, Round]:
-        outbox, add = Outbox(self._wire, [len(total)]), self._wire.adder(total)
+        outbox, add = Outbox(self._wire, [len(total)]), self._wire.adder([total], self._nodes)
         (own,) = outbox.messages
 
         def send() -> None:
@@ -82,13 +85,12 @@ class Exchange:
 
         Each message is answered before its next filling, so all of them can be lent.
         """
-        mesh, wire, nodes = self._mesh, self._wire, len(self._peers) + 1
+        mesh, wire, nodes = self._mesh, self._wire, self._nodes
         edges = pairwise(len(total) * index // nodes for index in range(nodes + 1))
         strips = [total[start:stop] for start, stop in edges]
-        outbox, add = Outbox(wire, [*map(len, strips)]), wire.adder(*strips)
-        messages = list(outbox.messages)
-        own = messages.pop(self._place)
-        summed, sum_up = wire.summer(len(strips[self._place]))
+        outbox, add = Outbox(wire, [*map(len, strips)]), wire.adder(strips, 1)
+        own, *messages = outbox.messages[self._place :] + outbox.messages[: self._place]
+        summed, sum_up = wire.summer(len(strips[self._place]), nodes)
         told = lent(summed)
         others = [
             ([rank], lent(message)) for rank, message in zip(self._peers, messages, strict=True)
@@ -106,8 +108,7 @@ class Exchange:
 
         def gather() -> None:
             parts = [mesh.receive_sums(peer, len(sent), self._pause)[0] for peer, sent in others]
-            parts.insert(self._place, summed)
-            add(parts)
+            add(self._by_rank(summed, parts))
             self._unfinished -= 1
 
         return outbox, scatter

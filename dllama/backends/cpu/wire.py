@@ -10,7 +10,7 @@ from dllama.graph.blocks import Floats
 from dllama.graph.ops import FloatType
 
 Packed = bytearray | memoryview  # writable, or it would have no quick way to an address
-Summer = Callable[[Sequence[Packed]], None]  # sums parts in their order. Each holds all the rows.
+Summer = Callable[[Sequence[Packed]], None]  # takes parts in order, and trusts their sizes
 _BLOCK = 32
 _CODE_BYTES = {"q80": 1, "f16": 2, "f32": 4}  # "f16" stands for codes, which cannot overflow
 _first_byte = c_char.from_buffer  # several times quicker than NumPy's way
@@ -43,32 +43,30 @@ class WireFormat:
         start = addressof(_first_byte(message))
         return message, range(start + len(self._header), start + len(message), self._row_bytes)
 
-    def adder(self, *totals: Floats) -> Summer:
-        """Each of these plain, writable arrays gets the sum of as many parts in turn."""
+    def adder(self, totals: Sequence[Floats], parts_each: int) -> Summer:
+        """Each total, a plain and writable array, gains the sum of the next so many parts."""
         sums = [
-            WireSum(total.size, self.code_bytes, total=addressof(_first_byte(total.data)))
+            WireSum(total.size, self.code_bytes, parts_each, addressof(_first_byte(total.data)))
             for total in totals
         ]
         return self._summer(sums, totals)
 
-    def summer(self, rows: int) -> tuple[Packed, Summer]:
-        """A message, and what fills it."""
+    def summer(self, rows: int, parts: int) -> tuple[Packed, Summer]:
+        """A message, and what fills it with the sum of so many parts."""
         message, places = self.message(rows)
-        native = WireSum(rows * self.width, self.code_bytes, packed=places.start)
+        native = WireSum(rows * self.width, self.code_bytes, parts, packed=places.start)
         return message, self._summer([native], message)
 
     def _summer(self, sums: Sequence[WireSum], targets: object) -> Summer:
-        natives = (WireSum * len(sums))(*sums)
+        count, start, machine, run = len(sums), len(self._header), self.machine, core().dl_sum
+        natives = (WireSum * count)(*sums)
         natives.targets = targets  # type: ignore[attr-defined]  # keeps them alive
-        slots = [(native, native.parts) for native in natives]
-        start, machine, run = len(self._header), self.machine, core().dl_sum
+        slots = [(native.parts, index) for native in natives for index in range(native.count)]
 
         def sum_up(parts: Sequence[Packed]) -> None:
-            each = len(parts) // len(slots)
-            for index, part in enumerate(parts):
-                native, addresses = slots[index // each]
-                addresses[index % each], native.count = addressof(_first_byte(part, start)), each
-            run(machine, natives, len(slots))
+            for (addresses, index), part in zip(slots, parts, strict=True):
+                addresses[index] = addressof(_first_byte(part, start))
+            run(machine, natives, count)
 
         return sum_up
 
@@ -81,15 +79,11 @@ class Outbox:
         self.messages = [message for message, _ in blanks]
         places = [place for _, rows in blanks for place in rows]
         self._places = (c_void_p * len(places))(*places)
-        self._shape, self._machine, self._pack = (
-            (len(places), wire.width),
-            wire.machine,
-            core().dl_pack,
-        )
+        self._shape, self._machine = (len(places), wire.width), wire.machine
         self._native = library.Outbox(addressof(self._places), *self._shape, wire.code_bytes)
         self.address = addressof(self._native)
 
     def fill(self, x: Floats) -> None:
         assert x.shape == self._shape
         plain = x if x.flags.carray else x.copy()
-        self._pack(self._machine, self._native, addressof(_first_byte(plain.data)))
+        core().dl_pack(self._machine, self._native, addressof(_first_byte(plain.data)))
