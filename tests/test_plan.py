@@ -83,6 +83,7 @@ def test_a_node_that_would_slow_the_rest_is_left_out(trouble):
 
 def test_a_quicker_prompt_is_not_bought_with_a_slow_reply():
     assert choose([1, 1 / 3], link=WIFI).shares == (1, 0)
+    assert max(choose([1, 1], link=Link(25e-3, 118e6)).shares) == 1
 
 
 def test_a_far_faster_worker_takes_it_all():

@@ -26,7 +26,7 @@ _REPLACEMENT_GAIN = 1.15  # a remembered plan stays, with its cached weights, fo
 # The hosts' own work at a meeting, beside the link's delay: once, for each peer, for each value.
 _MEETING_SECONDS, _PEER_SECONDS, _VALUE_SECONDS = 100e-6, 50e-6, 2e-9
 _WORKER_GAIN = 1.05  # less than this over the root alone is not worth an upload
-_DECODE_LOSS = 1.15  # slower nodes never buy a quicker prompt with more than this of the reply
+_DECODE_LOSS = 1.15  # a quicker prompt is never bought with more than this of the reply
 _SAME_SPEED = 1.08  # a probe cannot tell closer speeds apart, and equal machines are common
 _CAUTION = 1.25  # a node of a third the speed gets a quarter of the other's share
 _MEMORY_MARGIN = 0.95  # left for the rounding of heads and layers
@@ -155,8 +155,8 @@ class Planner:
         ranked = sorted(dict.fromkeys(p for p in plans if p.split in splits), key=self._seconds)
         alone = next((p for p in ranked if max(p.shares) == 1 and self._fits(p)), None)
         if alone:
-            longest = _DECODE_LOSS * self._decode_compute(alone)
-            ranked = [plan for plan in ranked if self._decode_compute(plan) <= longest]
+            slowest = self.predict(alone).decode_tps / _DECODE_LOSS
+            ranked = [plan for plan in ranked if self.predict(plan).decode_tps >= slowest]
         best = next(filter(self._fits, ranked), None)
         if best is None:
             room = [limit + 1 for limit in self._limits]
