@@ -228,6 +228,12 @@ def test_a_miniature_of_every_family_runs(model, monkeypatch):
     assert speed.decode > 0 and speed.prefill > 0
 
 
+def test_a_node_whose_cap_leaves_no_room_can_still_be_timed(monkeypatch):
+    monkeypatch.setattr(probe, "_SECONDS", 0)
+    devices = find(accelerator="0", nthreads=1, max_memory="1M")
+    assert automatic.node_speed(devices, spec_of(SHAPES["1b"])).decode > 0
+
+
 def test_the_check_finds_a_backend_that_is_a_little_wrong():
     class Skewed(CpuProgram):
         def load(self, name, expert, first_row, raw):

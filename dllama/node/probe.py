@@ -41,7 +41,8 @@ def miniature(devices: Devices, spec: ModelSpec) -> ModelSpec:
     spec = replace(spec, config=config, context=PAGE_POSITIONS, sequences=1)
     fitting = config.layers * max(budget, 1) / footprint(spec, whole_model(spec)).weights
     layers = min(max(int(fitting), 1), config.layers)
-    vocab = max(int(config.vocab * min(fitting, layers) / config.layers), 1)
+    # A head of one row would pass for a vector, and get another format.
+    vocab = max(int(config.vocab * min(fitting, layers) / config.layers), 2)
     # Where one layer is too much, it is made narrower.
     heads, hidden = (max(int(n * min(fitting, 1)), 1) for n in (config.kv_heads, config.hidden))
     queries = heads * config.heads // config.kv_heads
