@@ -10,20 +10,24 @@ _QUIET_SECONDS = 0.5  # quick work shows no bar, and does not pay for importing 
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that counts finished work. Without a terminal, the bar prints once."""
+    """Yields a function that counts finished work. Without a terminal, it ends in one line."""
     started, done = time.monotonic(), 0
     show: Callable[[int], None] | None = None
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
 
     def advance(amount: int) -> None:
         nonlocal done, show
         done += amount
-        if show is None and time.monotonic() - started > _QUIET_SECONDS:
+        if on_terminal and show is None and time.monotonic() - started > _QUIET_SECONDS:
             show = stack.enter_context(_bar(label, total))
         if show:
             show(done)
 
     with ExitStack() as stack:
         yield advance
+    # Not with the bar's library, which would stay in a server's memory after any slow repair.
+    if not on_terminal and sys.stderr and (seconds := time.monotonic() - started) > _QUIET_SECONDS:
+        print(f"{label} took {seconds:.1f} s.", file=sys.stderr)
 
 
 @contextmanager
@@ -33,6 +37,6 @@ def _bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     from rich.progress import Progress
 
     console = Console(file=sys.stderr)
-    with Progress(console=console, transient=console.is_terminal, redirect_stdout=False) as bar:
+    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(label), total=total)
         yield lambda done: bar.update(task, completed=done)

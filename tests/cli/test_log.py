@@ -1,7 +1,12 @@
 """A repeating error is counted, and does not flood the log."""
 
 import logging
+import sys
+from contextlib import nullcontext
 
+import pytest
+
+from dllama import progress
 from dllama.cli.log import RepeatFilter
 from dllama.server.errors import ApiError
 from dllama.server.record import Record
@@ -48,3 +53,17 @@ def test_a_flood_hides_neither_another_error_nor_its_own_return_nor_plain_news()
     assert passed([*flood, (9999, "one"), (9999, "one")])[-1] == "one"
     assert len(passed([*flood, (9999, "one"), (9999, "one")])) == 7
     assert len(passed(flood, logging.INFO)) == 100
+
+
+@pytest.mark.parametrize("on_terminal", [False, True])
+def test_slow_work_gets_a_bar_only_on_a_terminal(capsys, monkeypatch, on_terminal):
+    """The bar's library would add 3 MiB to a server, at its first slow repair."""
+    shown = []
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
+    monkeypatch.setattr(progress, "_bar", lambda *_: nullcontext(shown.append))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
+    with progress.progress("Loading", 3) as advance:
+        advance(1)
+        advance(2)
+    assert shown == [1, 3] * on_terminal
+    assert capsys.readouterr().err.startswith("Loading took ") != on_terminal
