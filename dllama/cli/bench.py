@@ -13,14 +13,15 @@ from dllama.engine.measure import SpeedTest
 from dllama.engine.options import Options
 from dllama.engine.setup import open_model
 from dllama.errors import UsageError
+from dllama.formats.encoding import weight_kind
 from dllama.graph.pools import PAGE_POSITIONS
+from dllama.library.mixes import formats_under
 from dllama.models.checkpoint import Checkpoint
 from dllama.models.synthetic import SHAPES, as_released, random_checkpoint
 from dllama.plan.footprint import footprint
 
 HELP = "measure prefill and decode speed"
 _GPU_CLOCK_SECONDS = 0.7  # of steady work, until a GPU has raised its clock
-_BLOCK_FORMATS = {"q40": "q4_0", "q80": "q8_0", "f16": "f16", "f32": "f32"}
 
 
 def add_subject_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +40,10 @@ def open_subject(args: argparse.Namespace, options: Options) -> Checkpoint:
         raise UsageError("give either --model or --shape")
     if args.model:
         return replace(open_model(args.model, options), load_tokenizer=None)
-    config, kind = SHAPES[args.shape], _BLOCK_FORMATS[options.weights_float_type or "q40"]
-    return random_checkpoint(f"{args.shape} shape", config, as_released(config, kind))
+    config, kind = SHAPES[args.shape], weight_kind(options.weights_float_type or "q40")
+    formats = formats_under(config, kind)
+    released = as_released(config, lambda name: formats.get(name, "f16"))
+    return random_checkpoint(f"{args.shape} shape", config, released)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,9 @@
 import argparse
 import json
 
+from dllama.cli import flags
 from dllama.errors import UsageError
+from dllama.formats.encoding import WEIGHT_TYPES
 from dllama.text.files import expanded
 
 HELP = "write a model as GGUF, or as distributed-llama's .m and .t"
@@ -11,12 +13,13 @@ HELP = "write a model as GGUF, or as distributed-llama's .m and .t"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", help="a GGUF, .m, .pth or .bin file, a Hugging Face folder, or a hub name")
+    add("--model", help="(or -m, or the first argument) a file, a folder or a name")
     add("--tokenizer", help="a vocabulary file: .t, tokenizer.json, tekken.json and others")
     add("--output", metavar="FILE", help="NAME.gguf, or NAME.m, which gets NAME.t beside it")
     add(
         "--weights-float-type",
-        choices=("f32", "f16", "q80", "q40"),
+        type=flags.word,
+        choices=WEIGHT_TYPES,
         help="the type of the matrices; without it, GGUF keeps the types that they have",
     )
     add("--force", action="store_true", help="replace files that exist")

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from dllama.cli import report
 from dllama.engine.options import Options, checked
 from dllama.errors import UsageError
+from dllama.formats.encoding import WEIGHT_TYPES
 from dllama.plan.options import GpuDriver, GpuTier
 
 if TYPE_CHECKING:  # a worker shares these flags, and needs no engine
@@ -62,7 +63,7 @@ def add_model_flags(
     add(
         "--weights-float-type",
         type=word,
-        choices=[*_TYPES, "q40"],
+        choices=WEIGHT_TYPES,
         help="quantise float weights on load, cached (default: q80 for safetensors)",
     )
 

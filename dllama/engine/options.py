@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from dllama.errors import UsageError
+from dllama.formats.encoding import WeightType
 from dllama.graph.graph import FloatType
 from dllama.plan.options import DeviceOptions, GpuDriver, GpuTier
 
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     tokenizer: str | None = None
-    weights_float_type: Literal["f32", "f16", "q80", "q40"] | None = None
+    weights_float_type: WeightType | None = None
     buffer_float_type: FloatType | None = None
     kv_type: FloatType = "f16"
     max_seq_len: Annotated[int, Meta(ge=0)] | None = None  # 0 is distributed-llama's "unset"

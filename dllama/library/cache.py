@@ -23,19 +23,13 @@ from dllama.formats.views import in_format
 from dllama.graph.arrays import Bytes
 from dllama.graph.weight_formats import FORMATS
 from dllama.library.checked_file import CHUNK_BYTES, CheckedFile, Checksums
+from dllama.library.mixes import formats_under
 from dllama.models import names
 from dllama.models.checkpoint import TENSORS_VERSION, Checkpoint
-from dllama.models.config import ModelConfig
 from dllama.storage import cache_folder, digest, recall, remember
 
 _ALIGNMENT = 64
 _HEADER = f"dllama weights, version {TENSORS_VERSION}".encode().ljust(_ALIGNMENT, b"\0")
-
-
-def convertible(config: ModelConfig, format_name: str) -> list[str]:
-    """The tensors that a weight type applies to. Factors are only ever widened."""
-    kinds = ("matrix", "factor") if format_name == "f32" else ("matrix",)
-    return [name for name, declared in config.tensors.items() if declared.kind in kinds]
 
 
 def source_key(files: Iterable[Path]) -> str:
@@ -43,19 +37,19 @@ def source_key(files: Iterable[Path]) -> str:
     return digest([bytes(path.resolve()) for path in files])
 
 
-def with_weights_in(checkpoint: Checkpoint, format_name: str, keeps: bool = True) -> Checkpoint:
+def with_weights_in(checkpoint: Checkpoint, kind: str, keeps: bool = True) -> Checkpoint:
     """Converts the float matrices. An embedding that is only looked up gains nothing by it."""
     tied, stored = checkpoint.config.tied_embeddings, checkpoint.tensors
     converted = {
         name: result
-        for name in convertible(checkpoint.config, format_name)
+        for name, format_name in formats_under(checkpoint.config, kind).items()
         if name not in (names.EMBEDDING, names.LAYER_TABLE)
         if not FORMATS[stored[name].format].quantized
         if (result := in_format(stored[name], format_name)) is not stored[name]
     }
     edition = ""
-    if keeps and converted and format_name != "f32":  # widening is as quick as reading a copy
-        converted, edition = _cached(checkpoint, converted, format_name)
+    if keeps and converted and kind != "f32":  # widening is as quick as reading a copy
+        converted, edition = _cached(checkpoint, converted, kind)
     tensors = checkpoint.tensors | converted
     if tied:
         tensors[names.EMBEDDING] = tensors[names.HEAD]

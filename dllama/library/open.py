@@ -11,7 +11,7 @@ from dllama.families.shared import registry
 from dllama.families.shared.family import Family
 from dllama.formats import ggmf_file, gguf_file, hf_folder, m_header
 from dllama.formats.adapters import Adapter
-from dllama.formats.encoding import block_format
+from dllama.formats.encoding import weight_kind
 from dllama.formats.gguf_vocabulary import read_vocabulary
 from dllama.formats.mapped import File, MappedFile, blaming
 from dllama.formats.t_file import read_t
@@ -45,7 +45,7 @@ def open_checkpoint(
     adapter: Adapter | None = None,
 ) -> Checkpoint:
     """Converts float matrices to `weights_float_type`; with none, only a trainer's."""
-    wanted = block_format(weights_float_type) if weights_float_type else None
+    wanted = weight_kind(weights_float_type) if weights_float_type else None
     checkpoint, usual = _open(model, tokenizer)
     wanted = wanted or usual
     return amended(with_weights_in(checkpoint, wanted) if wanted else checkpoint, adapter)
@@ -57,7 +57,7 @@ def preview(
     """As it is stored, and as it would load. Nothing is downloaded or converted."""
     _locate(model, downloads=False)
     stored, usual = _open(model, tokenizer)
-    wanted = block_format(weights_float_type) if weights_float_type else usual
+    wanted = weight_kind(weights_float_type) if weights_float_type else usual
     return stored, amended(with_weights_in(stored, wanted, keeps=False) if wanted else stored)
 
 

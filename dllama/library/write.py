@@ -12,14 +12,14 @@ from dllama.families.shared import registry
 from dllama.families.shared.family import Model
 from dllama.families.shared.matrix_scales import scale_entries
 from dllama.formats import m_header
-from dllama.formats.encoding import block_format
+from dllama.formats.encoding import FLOAT_TYPES, MIXES, weight_kind
 from dllama.formats.gguf_file import Entry
 from dllama.formats.gguf_vocabulary import write_vocabulary
 from dllama.formats.output import Run, aligned_runs, tensor_bytes, write_runs, writing
 from dllama.formats.t_file import t_bytes
 from dllama.formats.views import in_format
 from dllama.graph.weight_formats import FORMATS
-from dllama.library.cache import convertible
+from dllama.library.mixes import formats_under
 from dllama.library.sampling_defaults import as_gguf_keys, sampling_defaults
 from dllama.models import names
 from dllama.models.checkpoint import Checkpoint
@@ -31,15 +31,15 @@ def write_gguf(checkpoint: Checkpoint, path: Path, weights_float_type: str | Non
     _refuse_pooling(checkpoint)
     config, tensors = checkpoint.config, dict(checkpoint.tensors)
     if weights_float_type:
-        kind = block_format(weights_float_type)
-        tensors |= {name: in_format(tensors[name], kind) for name in convertible(config, kind)}
+        formats = formats_under(config, weight_kind(weights_float_type))
+        tensors |= {name: in_format(tensors[name], wanted) for name, wanted in formats.items()}
     family, model = registry.named(config.family), Model(config, tensors)
     settings, entries = family.to_gguf(model)
     entries |= scale_entries(entries)
 
     writer = gguf.GGUFWriter(None, family.architecture)
     writer.add_name(checkpoint.name)
-    writer.add_file_type(_file_type(model))
+    writer.add_file_type(_file_type(model, weights_float_type))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in {**settings, "vocab_size": config.vocab}.items():
         value_type = gguf.GGUFValueType.get_type(value)
@@ -63,7 +63,10 @@ def write_gguf(checkpoint: Checkpoint, path: Path, weights_float_type: str | Non
 
 def write_m_and_t(checkpoint: Checkpoint, path: Path, weights_float_type: str) -> None:
     _refuse_pooling(checkpoint)
-    family, kind = registry.named(checkpoint.config.family), block_format(weights_float_type)
+    if weights_float_type in MIXES:
+        cure = f"write GGUF, or choose one of {', '.join(FLOAT_TYPES)}"
+        raise UsageError(f"a .m file cannot hold {weights_float_type}; {cure}")
+    family, kind = registry.named(checkpoint.config.family), weight_kind(weights_float_type)
     values, matrices = family.to_m(Model(checkpoint.config, checkpoint.tensors), kind)
     beside = {}
     if load := checkpoint.load_vocabulary:
@@ -98,8 +101,10 @@ def _write_header(writer: Any, file: BinaryIO) -> None:
     writer.write_padding(file, file.tell())
 
 
-def _file_type(model: Model) -> int:
-    """A label for people: the commonest type among the matrices."""
+def _file_type(model: Model, asked: str | None) -> int:
+    """A label for people: the mix, or else the commonest type among the matrices."""
+    if asked and asked in MIXES:
+        return gguf.LlamaFileType[f"MOSTLY_{asked.upper()}"]
     counts = Counter(
         model.tensors[name].format
         for name, declared in model.config.tensors.items()

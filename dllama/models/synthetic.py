@@ -28,6 +28,8 @@ from dllama.models.rope import RopeConfig
 
 _POOL_BLOCKS = 100_003  # prime, so that rows repeat only after this many
 
+Formats = str | Callable[[str], str]
+
 
 def _llama_shape(dim: int, hidden: int, layers: int) -> ModelConfig:
     head_dim = dim // 32
@@ -131,11 +133,12 @@ def _write_scales(blocks: Bytes, block: BlockFormat, scales: Floats) -> None:
         blocks[:, places] = scales.astype(np.float16).view(np.uint8)
 
 
-def as_released(config: ModelConfig, matrix_format: str) -> str | Callable[[str], str]:
+def as_released(config: ModelConfig, formats: Formats) -> Formats:
     """For `random_checkpoint`: gpt-oss's experts are MXFP4, whatever the type of the rest."""
     if config.family != "gpt_oss":
-        return matrix_format
-    return lambda tensor: "mxfp4" if "_exps" in tensor else matrix_format
+        return formats
+    of_others = formats if callable(formats) else lambda _: formats
+    return lambda tensor: "mxfp4" if "_exps" in tensor else of_others(tensor)
 
 
 def random_rows(
@@ -195,9 +198,7 @@ class _RandomTensor:
         """Nothing is resident."""
 
 
-def random_checkpoint(
-    name: str, config: ModelConfig, matrix_format: str | Callable[[str], str]
-) -> Checkpoint:
+def random_checkpoint(name: str, config: ModelConfig, matrix_format: Formats) -> Checkpoint:
     """`matrix_format` is one format for the matrices, or names that of each matrix and factor."""
     tensors: dict[str, Tensor] = {}
     for tensor, (shape, kind) in config.tensors.items():

@@ -118,6 +118,7 @@ def test_gguf_keeps_rare_settings(name, changes, tmp_path):
         ("llama-linear/hf", "out.m", "q40", "cannot hold this model's qkv_bias"),
         ("phi3-longrope/hf", "out.m", "q40", "cannot hold this model's rope"),
         ("llama/hf", "out.m", None, "--weights-float-type"),
+        ("llama/hf", "out.m", "Q4_K_M", "a .m file cannot hold q4_k_m; write GGUF"),
         ("llama/hf", "out.bin", "q40", ".gguf or .m"),
         ("llama/model_q40.m", "out.gguf", None, "--tokenizer"),
     ],
@@ -140,7 +141,7 @@ def test_nothing_is_replaced_unasked(tmp_path, capsys):
         convert(output, output, "q40", "--force")
 
 
-@pytest.mark.parametrize("kind", ["q4_0", "q8_0"])
+@pytest.mark.parametrize("kind", ["q4_0", "q5_0", "q5_1", "q8_0"])
 def test_quantising_equals_the_gguf_package_away_from_ties(kind):
     rows = np.random.default_rng(0).standard_normal((33, 96), np.float32)
     rows[0], rows[1, :32] = 0, 1e-42

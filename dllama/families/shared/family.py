@@ -29,6 +29,7 @@ class Family:
     pools = False  # its models never have a head
     architecture: str = ""  # in GGUF
     ollama_architecture: str = ""  # if it has another name for that
+    gguf_fused: tuple[str, ...] = ()  # the roles that llama.cpp expects as one tensor
     quant_methods: tuple[str, ...] = ()  # that it reads from a folder itself; all have FP8
 
     def with_defaults(self, vocabulary: Vocabulary) -> Vocabulary:

@@ -60,7 +60,6 @@ class LlamaLike(Family):
     folder_roles: Mapping[str, str] = folder_names.ROLES
     gguf_roles: Mapping[str, str] = {}  # ours, and GGUF's where that differs
     gguf_window_pattern: int | None = None  # unless a file names another
-    gguf_fused: tuple[str, ...] = ()  # the roles of FUSED that llama.cpp expects so
     m_layout: MLayout | None = None
     fused: Fused = FUSED
     # Keys that other families refuse, and that this one reads itself or knows to be harmless.

@@ -112,12 +112,19 @@ def _move_heads(tensors: Tensors, at: str, mixer: DeltaNet, to_tiled: bool) -> N
             tensors[name] = GatheredRows(tensors[name], tuple(rows.tolist()))
     for name in (f"{at}ssm_a_log.weight", f"{at}ssm_dt.bias", f"{at}ssm_out.weight"):
         if name in tensors:
-            tensors[name] = moved = GatheredColumns(tensors[name], tuple(heads.tolist()))
-            if not moved.is_possible:
-                raise UsageError(
-                    f"GGUF wants the heads of {name} in another order, but they are not whole "
-                    f"{moved.format} blocks; use f16 or f32"
-                )
+            tensors[name] = _with_columns_moved(name, tensors[name], tuple(heads.tolist()))
+
+
+def _with_columns_moved(name: str, tensor: Tensor, heads: Order) -> Tensor:
+    if (moved := GatheredColumns(tensor, heads)).is_possible:
+        return moved
+    if isinstance(tensor, Converted):  # its blocks are still to be made
+        floats = Converted(tensor.source, "f32", tensor.added)
+        return Converted(GatheredColumns(floats, heads), tensor.format)
+    raise UsageError(
+        f"GGUF wants the heads of {name} in another order, but they are not whole "
+        f"{moved.format} blocks; use f16 or f32"
+    )
 
 
 def to_gguf(config: ModelConfig, entries: dict[str, Entry], interleaves: bool) -> None:
