@@ -130,6 +130,10 @@ class ReplyFormat:
     channels: Channels | None = None
 
     @property
+    def reasons(self) -> bool:
+        return bool(self.thinking or self.channels)
+
+    @property
     def marks(self) -> Thinking:
         """Any model may be prompted to reason between the usual tags."""
         return self.thinking or THINK

@@ -69,8 +69,7 @@ class Intake:
         """What a request asks for that this model has no way to do."""
         if not (isinstance(prompt, Chat) and prompt.thinks):
             return []
-        known = self._templated.format
-        return [] if known.thinking or known.channels else ["thinking"]
+        return [] if self._templated.format.reasons else ["thinking"]
 
     def _prefill(self, chat: Chat) -> Prefill | None:
         return prefill_of(chat.messages, self._templated.format.marks) if chat.continues else None

@@ -30,7 +30,7 @@ def traits_of(offer: Offer) -> Traits:
         reply = infer_reply_format(template, vocabulary.added)
         _known[offer] = Traits(
             template,
-            bool(template and (reply.thinking or reply.channels)),
+            bool(template) and reply.reasons,
             is_chat and frame_of(tokenizer) is not None,
             "" if vocabulary.bos_id is None else vocabulary.tokens[vocabulary.bos_id],
             vocabulary.tokens[vocabulary.end_ids[0]] if vocabulary.end_ids else "",
