@@ -2,6 +2,14 @@ import pytest
 
 from dllama.chat import guidance
 from support.scripted_http import ScriptedHttp
+from support.servers import CONTEXT, real_server
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """One server of the real model for all modules, since it is slow to start."""
+    with real_server("--max-seq-len", CONTEXT) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

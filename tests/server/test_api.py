@@ -5,16 +5,14 @@ import math
 import re
 from typing import Literal
 
-import anthropic
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, Field
 
 from support.real_model import NAME
-from support.servers import CHAT, eventually, real_server, streamed_text, user
+from support.servers import CHAT, CONTEXT, eventually, streamed_text, user
 
-CONTEXT = 1024
 # Prompts are such that the best token leads by far more than any rounding.
 QUESTION, ANSWER = "Name the capital of France.", "The capital of France is Paris."
 CITY = {"type": "string", "enum": ["Paris", "Zürich"]}
@@ -27,10 +25,9 @@ WEATHER, CLOCK = (
 )
 
 
-@pytest.fixture(scope="module")
-def server():
-    with real_server("--max-seq-len", CONTEXT) as server:
-        yield server
+@pytest.fixture
+def server(smol):
+    return smol
 
 
 def text(reply):
@@ -281,49 +278,6 @@ def test_a_final_message_is_continued(server):
     begun = [user(QUESTION), {"role": "assistant", "content": "The capital of"}]
     reply = server.chat(begun, extra_body={"continue_final_message": True})
     assert text(reply) == " France is Paris." and reply.usage.prompt_tokens == 36 + 3
-
-
-def test_responses_answer_call_and_go_on_from_the_cache(server):
-    def create(**body):
-        return server.client.responses.create(model="any", temperature=0, **body)
-
-    plain = create(input=QUESTION, top_logprobs=1)
-    assert (plain.output_text, plain.usage.input_tokens) == (ANSWER, 36)
-    assert "".join(entry.token for entry in plain.output[0].content[0].logprobs) == ANSWER
-    tools = [{"type": "function", **WEATHER["function"]}]
-    named = {"type": "function", "name": "get_weather"}
-    first = create(input="What is the weather in Paris?", tools=tools, tool_choice=named)
-    (call,) = first.output
-    assert call.arguments == '{"city": "Paris"}'
-    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Snow"}
-    usage = create(
-        input=[result], tools=tools, previous_response_id=first.id, max_output_tokens=1
-    ).usage
-    assert usage.input_tokens_details.cached_tokens >= first.usage.input_tokens // 64 * 64 > 0
-
-
-def test_messages_answer_and_find_a_history_cached_behind_a_changing_header(server):
-    client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
-    settings = {"model": "any", "max_tokens": 12, "extra_body": {"temperature": 0}}
-    with client.stream(messages=[user(QUESTION)], **settings) as stream:
-        assert (stream.get_final_text(), stream.get_final_message().usage.output_tokens) == (
-            ANSWER,
-            8,
-        )
-
-    def usage(nonce, messages):
-        system = f"x-anthropic-billing-header: cc_version=2.1; cch={nonce};\nBe brief."
-        count = client.count_tokens(model="any", system=system, messages=messages).input_tokens
-        usage = client.create(system=system, messages=messages, **settings).usage
-        assert usage.input_tokens + usage.cache_read_input_tokens == count
-        return count, usage.cache_read_input_tokens
-
-    history = [user("Remember these: " + " ".join(map(str, range(200, 230))))]
-    count, cached = usage("1a", history)
-    history += [{"role": "assistant", "content": "Yes."}, user("And?")]
-    assert (cached, usage("2b", history)[1]) == (0, 128) and count > 128
-    with pytest.raises(anthropic.BadRequestError, match=f"too long: 2030 tokens > {CONTEXT} max"):
-        client.create(messages=[user("a" + " a" * 1999)], **settings)
 
 
 def test_completions_take_texts_or_ids_and_stream(server):

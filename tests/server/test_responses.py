@@ -107,6 +107,8 @@ def test_a_chain_keeps_its_turns_but_not_their_instructions(ask, scripted):
     first = ask("One.", instructions="Old")
     second = ask("Two.", input="On", previous_response_id=first.id)
     assert stored.retrieve(second.id) == second
+    with pytest.raises(openai.BadRequestError, match="cannot be streamed"):
+        stored.retrieve(second.id, stream=True)
     stored.delete(first.id)
     unstored = ask(
         "", input="More", instructions="New", previous_response_id=second.id, store=False

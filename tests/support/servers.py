@@ -17,6 +17,7 @@ from support.tiny_models import TinyModel
 from support.workers import DLLAMA
 
 CHAT = "/v1/chat/completions"
+CONTEXT = 1024  # of the servers of real models
 _DEADLINE_SECONDS = 120
 
 

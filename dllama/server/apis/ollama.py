@@ -30,7 +30,9 @@ class _Writer(Writer):
 
     def __init__(self, asked_at: float, exchange: Exchange) -> None:
         super().__init__(exchange)
-        self._asked_at, self._load_seconds = asked_at, time.monotonic() - asked_at
+        # The prompt's time has begun already, and includes that of compiling a grammar.
+        in_prompt = time.perf_counter() - exchange.choices[0].request.started
+        self._asked_at, self._load_seconds = asked_at, time.monotonic() - asked_at - in_prompt
         self._updates: list[Update] = []
 
     @staticmethod

@@ -23,7 +23,7 @@ from dllama.server.apis.responses_request import (
 )
 from dllama.server.apis.responses_store import ResponseStore
 from dllama.server.bodies import read_body
-from dllama.server.errors import ApiError, openai_error
+from dllama.server.errors import ApiError, invalid, openai_error
 from dllama.server.events import Outcome, arguments_object
 from dllama.server.exchange import Exchange
 from dllama.server.replies import Reply, count_tokens, json_response
@@ -235,6 +235,8 @@ async def _input_tokens(request: Request) -> Response:
 async def _stored(request: Request) -> Response:
     if (name := request.path_params["id"]) not in _STORE:
         raise forgotten(404, name, None, "not_found")
+    if request.query_params.get("stream", "").lower() == "true":
+        raise invalid("stream", "a stored response cannot be streamed; leave out stream")
     if request.method != "DELETE":
         return json_response(_STORE.response(name))
     _STORE.remove(name)
