@@ -39,17 +39,17 @@ class Server(ExitStack):
         sys.exit(f"{self.process.args!r} did not start:\n{self._log.read()[-2000:]}")
 
     @contextmanager
-    def call(self, path: str, body: object = None) -> Iterator[HTTPResponse]:
-        """A GET, or with a body a POST. Leaving the block disconnects."""
-        with self.sent(path, body) as connection, connection.getresponse() as response:
+    def call(self, path: str, body: object = None, method: str = "") -> Iterator[HTTPResponse]:
+        """By default a GET, or with a body a POST. Leaving the block disconnects."""
+        with self.sent(path, body, method) as connection, connection.getresponse() as response:
             yield response
 
     @contextmanager
-    def sent(self, path: str, body: object = None) -> Iterator[HTTPConnection]:
+    def sent(self, path: str, body: object = None, method: str = "") -> Iterator[HTTPConnection]:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         with closing(HTTPConnection(_HOST, self._port, _REPLY_SECONDS)) as connection:
             headers = {"Content-Type": "application/json"}
-            connection.request("POST" if data else "GET", path, data, headers)
+            connection.request(method or ("POST" if data else "GET"), path, data, headers)
             yield connection
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:

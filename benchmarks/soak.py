@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.programs import DLLAMA, print_header, print_row
 from benchmarks.serving_rig import Server
-from benchmarks.soak_routes import Json, calls, gist_of
+from benchmarks.soak_routes import Json, calls, gist_of, stored_sequel
 
 _CHAT = "/v1/chat/completions"
 _CONTEXT = 512
@@ -45,8 +45,9 @@ _MISTAKES: list[tuple[object, int]] = [
     (b" " * (5 << 20), 413),
 ]
 _KINDS = {"whole": 25, "streamed": 25, "left at once": 4, "left midway": 4, "bad input": 8}
-_KINDS |= {"another route": 30, "left another route": 4}
-_CALLS = [call for thing in _THINGS[:3] for call in calls(f"Repeat this: {thing} 100 is here.")]
+_KINDS |= {"another route": 30, "left another route": 4, "stored response": 4}
+_TEXTS = [f"Repeat this: {thing} 100 is here." for thing in _THINGS[:3]]
+_CALLS = [call for text in _TEXTS for call in calls(text)]
 
 
 def question(number: int) -> Json:
@@ -101,6 +102,7 @@ def is_idle(server: Server) -> bool:
 def soak(server: Server, args: argparse.Namespace) -> bool:
     expected = [whole(server, question(number)) for number in range(args.questions)]
     gists = [gist_of(server, *call) for call in _CALLS]
+    sequels = {text: stored_sequel(server, text) for text in _TEXTS}
     kinds = random.Random(0).choices(list(_KINDS), list(_KINDS.values()), k=args.requests)
     process, memory = psutil.Process(server.process.pid), []
 
@@ -110,6 +112,9 @@ def soak(server: Server, args: argparse.Namespace) -> bool:
         if kinds[turn] == "another route":
             number = random.Random(turn).randrange(len(_CALLS))
             return gist_of(server, *_CALLS[number]).equals(gists[number])
+        if kinds[turn] == "stored response":
+            sequel = stored_sequel(server, text := _TEXTS[number % len(_TEXTS)])
+            return sequel is not None and sequel == sequels[text]
         return is_right(server, kinds[turn], number, expected[number])
 
     started = time.perf_counter()

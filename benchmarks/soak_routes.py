@@ -29,6 +29,7 @@ class Gist(NamedTuple):
 def calls(text: str) -> list[tuple[str, Json | None]]:
     messages, greedy = [{"role": "user", "content": text}], {"temperature": 0}
     options = {"options": greedy | {"num_predict": 12}}
+    ranking = {"query": text, "documents": [text, "Nothing else."]}
     bodies: dict[str, Json | None] = {
         "/v1/completions": {"prompt": text, "max_tokens": 12, **greedy},
         "/v1/responses": {"input": text, "max_output_tokens": 12, **greedy},
@@ -40,7 +41,8 @@ def calls(text: str) -> list[tuple[str, Json | None]]:
         "/api/embed": {"input": [text, text * 3]},
         "/api/embeddings": {"prompt": text},
         "/v1/embeddings": {"input": [text, text * 3]},
-        "/v1/rerank": {"query": text, "documents": [text, "Nothing else."]},
+        "/v1/rerank": ranking,
+        "/v2/rerank": ranking,
         "/api/show": {"model": "any"},
         "/tokenize": {"content": text},
         "/detokenize": {"tokens": list(text.encode())},
@@ -59,6 +61,23 @@ def gist_of(server: Server, path: str, body: Json | None) -> Gist:
     texts = [value for key, value in found if key in _TEXTS and isinstance(value, str)]
     text = "".join(sorted(texts) if path == "/api/ps" else texts)  # the last one used comes first
     return Gist(response.status, text, [value for key, value in found if key in _NUMBERS])
+
+
+def stored_sequel(server: Server, text: str) -> str | None:
+    """The reply that follows a stored response. None unless that is kept just until its DELETE."""
+
+    def ask(path: str, body: Json | None = None, method: str = "") -> tuple[int, Json]:
+        with server.call(path, body, method) as response:
+            return response.status, json.load(response)
+
+    body = {"input": text, "max_output_tokens": 6, "temperature": 0}
+    name = (first := ask("/v1/responses", body)[1]).get("id")
+    path, sequel = f"/v1/responses/{name}", body | {"previous_response_id": name}
+    fetched, said = ask(path), gist_of(server, "/v1/responses", sequel)
+    deleted = ask(path, method="DELETE")
+    was_kept = fetched == (200, first) and said.status == 200 and deleted[1].get("deleted")
+    is_gone = ask(path)[0] == ask(path, method="DELETE")[0] == 404
+    return said.text if was_kept and is_gone else None
 
 
 def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
