@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +72,17 @@ class _PeftKeys(Struct):
 
 
 def _by_pattern(setting: str, values: Mapping[str, float], module: str, usual: float) -> float:
-    own = (value for key, value in values.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    own = (value for key, value in values.items() if _pattern(key).fullmatch(module))
     try:
         return next(own, usual)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise UsageError(f"{setting} has a bad regular expression: {error}") from None
+
+
+@cache
+def _pattern(key: str) -> re.Pattern[str]:
+    """EVA writes a key for each module, which in a large model are more than `re` remembers."""
+    return re.compile(rf"(.*\.)?({key})")
 
 
 def read_peft(folder: Path, scale: float) -> Adapter:

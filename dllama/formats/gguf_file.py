@@ -15,6 +15,7 @@ from dllama.formats.mapped import (
     MappedFile,
     MappedTensor,
     blaming,
+    never_zero,
     refuse_unfinished,
     stored_tensor,
 )
@@ -73,6 +74,8 @@ def map_parts(path: Path) -> list[MappedFile]:
 def read_gguf(files: Sequence[File]) -> Gguf:
     """A model from all of its parts."""
     parts = [_parsed(file) for file in files]
+    if str(parts[0].metadata.get("general.type")) == "adapter":
+        raise UsageError("this is an adapter; give it with --lora, and its model with --model")
     for index, (part, file) in enumerate(zip(parts, files, strict=True)):
         place = str(part.metadata.get("split.no", 0)), str(part.metadata.get("split.count", 1))
         if place not in ((str(index), str(len(parts))), ("0", "0")):
@@ -123,7 +126,7 @@ class _Parser:
         if len(tensors) < len(entries):
             raise UsageError("two tensors have the same name")
         self.file.require(max((tensor.end for tensor in tensors.values()), default=0))
-        refuse_unfinished(tensors.values())
+        refuse_unfinished(never_zero(tensors))
         self.file.release(0, self.position)
         return Gguf(metadata, tensors)
 

@@ -1,7 +1,7 @@
 """Model files mapped into memory, and tensors that are views of them."""
 
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from dllama.text.files import one_line
 RAW, FP8 = _CODES = "u8", "fp8"  # not weight formats: bytes, which a view makes weights of
 _FAULT_AROUND = 2 << 20  # touching one page may map its neighbours, up to a huge page of them
 _ZERO_BYTES = 1 << 20
+_ZERO_FACTORS = ".lora_B.weight", ".lora_embedding_A", ".lora_b", "token_embd.weight.lora_a"
 
 
 @contextmanager
@@ -108,6 +109,11 @@ class MappedTensor:
 
     def _position(self, expert: int, row: int) -> int:
         return self.offset + (expert * self.shape.rows + row) * self.row_bytes
+
+
+def never_zero(tensors: Mapping[str, MappedTensor]) -> Iterator[MappedTensor]:
+    """One of an adapter's two factors starts as zeros, and stays so where training never ran."""
+    return (tensor for name, tensor in tensors.items() if not name.endswith(_ZERO_FACTORS))
 
 
 def refuse_unfinished(tensors: Iterable[MappedTensor]) -> None:

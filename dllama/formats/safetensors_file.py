@@ -13,6 +13,7 @@ from dllama.formats.mapped import (
     RAW,
     MappedFile,
     MappedTensor,
+    never_zero,
     refuse_unfinished,
     stored_tensor,
 )
@@ -48,5 +49,5 @@ def read_safetensors(file: MappedFile, wanted: Callable[[str], bool]) -> dict[st
         if tensors[name].end != stop:
             raise UsageError(f"the shape of tensor {name!r} does not match its size")
     file.require(max((tensor.end for tensor in tensors.values()), default=0))
-    refuse_unfinished(tensors.values())
+    refuse_unfinished(never_zero(tensors))
     return tensors

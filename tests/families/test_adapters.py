@@ -8,12 +8,15 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
 import dllama
 from dllama.errors import UsageError
+from dllama.graph.weight_formats import dequantize
 from dllama.library.adapter import open_adapter
 from dllama.library.open import open_checkpoint
+from support import tiny_models
 from support.family_checks import converted, opened
 from support.graphs import relative_error, worst_row_error
 from support.model_files import save_pth
@@ -88,6 +91,41 @@ def test_quantised_experts_are_merged_in_f16(file, tmp_path):
 def test_a_converted_nemotron_still_says_how_its_rows_are_ordered(file, tmp_path):
     path = converted(model_of("nemotron", file).path, tmp_path)
     assert loaded_error("nemotron", path=path) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*tiny_models.NAMES, *tiny_models.LATER_NAMES])
+def test_in_every_family_an_adapter_equals_its_merge_into_the_folder(name, tmp_path):
+    """This needs no judge, so it also covers a family that has no adapter among the fixtures."""
+    random, factors = np.random.default_rng(0), {}
+    merged = tiny_models.edited_folder(name, tmp_path)
+    for file in merged.glob("*.safetensors"):
+        stored = arrays_in(file)
+        for key, own in stored.items():
+            if own.ndim == 2 and key.endswith(".weight") and "embed" not in key:
+                a = random.standard_normal((3, own.shape[1]), "f4")
+                b = random.standard_normal((len(own), 3), "f4") * own.std() / 5
+                stored[key], at = own + b @ a, f"base_model.model.{key.removesuffix('.weight')}"
+                factors |= {f"{at}.lora_A.weight": a, f"{at}.lora_B.weight": b}
+        save_file(stored, file)
+    adapter, ids = edited(tmp_path, lambda _: factors, lora_alpha=3), TinyModel(name).ids[:8]
+    expected = reference_logits(open_checkpoint(str(merged), weights_float_type="f32"), ids)
+
+    def gap(file, scale=None):
+        checkpoint = adapted(TinyModel(name, file), adapter, scale)
+        return worst_row_error(reference_logits(checkpoint, ids), expected)
+
+    assert max(gap("hf"), gap("model.gguf")) < 1e-4 and gap("hf", scale=0) > 0.05
+
+
+def arrays_in(file):
+    """With floats in f32, since NumPy has no bf16."""
+    kinds, arrays = {"F32": "f32", "F16": "f16", "BF16": "bf16"}, {}
+    for key, each in deserialize(file.read_bytes()):
+        data = np.frombuffer(each["data"], np.uint8)
+        own = data if each["dtype"] == "U8" else dequantize(data[None], kinds[each["dtype"]])
+        arrays[key] = own.reshape(each["shape"])
+    return arrays
 
 
 def factors_of(name):
@@ -285,6 +323,7 @@ def refusal(adapter, model="llama", scale=None):
         {"alora_invocation_tokens": [3]},
         {"arrow_config": {"top_k": 2}},
         {"alpha_pattern": {"(": 2}},
+        {"alpha_pattern": {"q{99999999999}": 2}},
         {"lora_alpha": "large"},
     ],
     ids=lambda setting: next(iter(setting)),
@@ -298,7 +337,8 @@ def zeros(*shape):
 
 
 def pair(module, rows=64):
-    return {f"{module}.lora_A.weight": zeros(2, 64), f"{module}.lora_B.weight": zeros(rows, 2)}
+    """As PEFT starts them."""
+    return {f"{module}.lora_A.weight": zeros(2, 64) + 1, f"{module}.lora_B.weight": zeros(rows, 2)}
 
 
 @pytest.mark.parametrize(
@@ -317,6 +357,18 @@ def pair(module, rows=64):
 )
 def test_a_tensor_that_does_not_fit_is_named(more, message, tmp_path):
     assert message in refusal(edited(tmp_path, lambda stored: stored | more))
+
+
+def test_an_untrained_last_matrix_is_not_taken_for_an_unfinished_download(tmp_path):
+    """Training on text leaves a vision tower's B at zero, and its name sorts last."""
+    more = pair("base_model.model.model.vision_tower.q_proj")
+    folder = edited(tmp_path, lambda s: {k: v.astype("f4") for k, v in s.items()} | more)
+    assert (folder / WEIGHTS).read_bytes().endswith(bytes(512))
+    assert loaded_error("llama", lora=folder) < 1e-4
+    a, b = more.values()
+    assert open_adapter(str(write_gguf_adapter(tmp_path / "a.gguf", "llama", {"output": (a, b)})))
+    cut = write_gguf_adapter(tmp_path / "cut.gguf", "llama", {"output": (0 * a, b)})
+    assert "unfinished download" in refusal(cut)
 
 
 def turned(stored):
@@ -349,6 +401,10 @@ def test_what_is_no_adapter_for_the_model(tmp_path):
     assert "no such file" in refusal(tmp_path / "absent")
     assert "architecture 'llama'" in refusal("llama/adapter.gguf", "qwen3")
     assert "for a rwkv7 model" in refusal("llama", "rwkv7")
+    vision = edited(tmp_path, lambda _: pair("base_model.model.model.vision_tower.q_proj"))
+    assert "never run" in refusal(vision, "gemma3")
+    with pytest.raises(UsageError, match="give it with --lora"):
+        open_checkpoint(str(ADAPTERS / "llama/adapter.gguf"))
     assert "--lora-scale" in refusal("llama", scale=float("nan"))
     with pytest.raises(UsageError, match="--lora-scale needs --lora"):
         dllama.load(TinyModel("llama").path, lora_scale=2)

@@ -137,6 +137,10 @@ class LlamaLike(Family):
         """
         if self.has_draft_layers:
             changes = without_layers(changes, len(config.layers))
+        if not changes:
+            raise UsageError(
+                "the adapter changes only parts that never run, such as a vision tower"
+            )
         for layer, (role, roles) in product(range(len(config.layers)), self.fused.items()):
             whole, *parts = (names.in_layer(layer, each) for each in (role, *roles))
             rows = [config.tensors[part].shape.rows for part in parts if part in config.tensors]
