@@ -17,6 +17,12 @@ from dllama.graph.weight_formats import FORMATS, BlockFormat
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTICE = "Made by tools/format_tables.py from dllama/graph/weight_formats.py. Do not edit."
+GRID_SHIFTS = {  # where a row's values lie, by its bits and its number of values
+    (16, 4): (0, 8, 4, 12),
+    (16, 8): (0, 8, 2, 10, 4, 12, 6, 14),
+    (32, 4): (0, 8, 16, 24),
+    (32, 8): (0, 8, 16, 24, 4, 12, 20, 28),
+}
 
 
 def narrow_bytes(block: BlockFormat) -> int:
@@ -84,25 +90,27 @@ def own_grids() -> list[BlockFormat]:
     return [block for block in FORMATS.values() if block.grid_rows and block.name != "iq1_m"]
 
 
-def c_grid(block: BlockFormat) -> list[str]:
+def c_grid(block: BlockFormat, bits: int) -> list[str]:
     ranks, _ = grid_of(block)
-    shifts = (0, 8, 4, 12) if ranks.shape[1] == 4 else (0, 8, 2, 10, 4, 12, 6, 14)
-    rows = " ".join(f"0x{row:04x}," for row in (ranks << np.array(shifts)).sum(1))
+    packed = (ranks << np.array(GRID_SHIFTS[bits, ranks.shape[1]])).sum(1)
+    rows = " ".join(f"0x{row:0{bits // 4}x}," for row in packed)
+    # A gather reads a whole word, also at the last row.
+    size, width = (f"{block.grid_rows} + 1", 100) if bits == 16 else (f"{block.grid_rows}", 124)
     return [
-        f"static const _Alignas(64) uint16_t {block.name.upper()}_GRID[{block.grid_rows} + 1] = {{",
-        *textwrap.wrap(rows, 100, initial_indent="    ", subsequent_indent="    "),
+        f"static const _Alignas(64) uint{bits}_t {block.name.upper()}_GRID[{size}] = {{",
+        *textwrap.wrap(rows, width, initial_indent="    ", subsequent_indent="    "),
         "};",
         "",
     ]
 
 
-def c_grids() -> list[str]:
+def c_grids(bits: int) -> list[str]:
     return [
         "// A row holds its values' ranks among the format's levels, in grids.h's order.",
         "#pragma once",
         "",
-        *(line for block in own_grids() for line in c_grid(block)),
-        "static const uint16_t *const GRIDS[FORMAT_LIMIT] = {",
+        *(line for block in own_grids() for line in c_grid(block, bits)),
+        f"static const uint{bits}_t *const GRIDS[FORMAT_LIMIT] = {{",
         *(f"    [{block.name.upper()}] = {block.name.upper()}_GRID," for block in own_grids()),
         "    [IQ1_M] = IQ1_S_GRID,",
         "};",
@@ -155,7 +163,8 @@ def tables() -> dict[Path, str]:
     files = {
         "dllama/backends/cpu/native/format_ids.h": c_ids(),
         "dllama/backends/cpu/native/format_table.h": c_layouts(),
-        "dllama/backends/cpu/native/grid_table.h": c_grids(),
+        "dllama/backends/cpu/native/grid_table.h": c_grids(16),
+        "dllama/backends/cpu/native/wide_grid_table.h": c_grids(32),
         "shaders/format_table.glsl": glsl_table(),
         "dllama/backends/vulkan/grid_table.py": vulkan_grids(),
     }

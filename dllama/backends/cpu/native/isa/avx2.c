@@ -53,9 +53,28 @@ INLINE Words look_up(Words table, Words indices) {
     return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-// On Zen 4 this is faster than a gather.
-INLINE Words look_up_shorts(const uint16_t *table, int size, Words indices) {
-    return look_up_one_by_one(table, indices);
+// A blend can run on more ports than an insertion. Its mask must be a literal.
+INLINE Words with_lane(Words to, Words from, int lane) {
+#define BLEND(n) if (lane == n) return (Words)_mm256_blend_epi32((__m256i)to, (__m256i)from, 1 << n);
+    BLEND(1) BLEND(2) BLEND(3) BLEND(4) BLEND(5) BLEND(6) BLEND(7)
+#undef BLEND
+    return to;
+}
+
+// Entries are loaded one by one anyway, so the grids have a word for each, which needs no unpacking.
+#define WIDE_GRIDS
+
+// The entries for the low and the high 16 bits of each lane. On Zen this is faster than gathers.
+INLINE void look_up_words(const uint32_t *table, Words indices, Words found[2]) {
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+        uint64_t four = ((__m256i)indices)[i];
+        __asm__("" : "+r"(four)); // or each index would take its own move out of the vector
+        UNROLLED for (int k = 0; k < 4; k++) {
+            Words entry = (Words)splat_int(table[(uint16_t)(four >> 16 * k)]);
+            int lane = 2 * i + k / 2;
+            found[k % 2] = lane ? with_lane(found[k % 2], entry, lane) : entry;
+        }
+    }
 }
 
 INLINE Words high_products(Words shorts, uint16_t factor) {

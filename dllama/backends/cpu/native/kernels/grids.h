@@ -5,8 +5,6 @@
 // whose nibble 2i + 1 is value 4 + i. Repacking has put octet n's signs in bit n of those nibbles.
 #pragma once
 
-#include "../grid_table.h"
-
 typedef struct {
     Words of[4];
 } Octets;
@@ -20,13 +18,57 @@ typedef struct {
     int width;
 } HighBits;
 
-// Looks up bytes `odd` and `odd` + 2 of `low`, which are the slice's indices from `first` on.
-INLINE Words grid_pair(Format format, Words low, HighBits high, int first, int odd) {
-    const int rows = LAYOUTS[format].grid_rows;
+// Completes bytes `odd` and `odd` + 2 of `low`, which are the slice's indices from `first` on.
+INLINE Words index_pair(Format format, Words low, HighBits high, int first, int odd) {
     Words both = high.fields << 8 | high.fields << (24 - 2 * high.width);
-    Words indices = with_bits(low >> 8 * odd & 0x00ff00ff, both >> high.width * (first + odd),
-                              ((rows - 1) & 0xff00) * 0x00010001u);
-    return look_up_shorts(GRIDS[format], rows, indices);
+    return with_bits(low >> 8 * odd & 0x00ff00ff, both >> high.width * (first + odd),
+                     ((LAYOUTS[format].grid_rows - 1) & 0xff00) * 0x00010001u);
+}
+
+// `codes` has eight for positive levels, and then eight for negative ones.
+INLINE void put_signed(Octets octets, uint32_t level_mask, Words signs, Words codes, int panel, Expanded *out) {
+    UNROLLED for (int n = 0; n < 4; n++) {
+        Words both = with_bits(octets.of[n] & level_mask * 0x11111111u, signs << (3 - n), 0x88888888u);
+        UNROLLED for (int k = 0; k < 2; k++) out->codes[2 * n + k][panel] = look_up(codes, fields(both, 4 * k, 4, 0));
+    }
+}
+
+#ifdef WIDE_GRIDS
+#include "../wide_grid_table.h"
+
+// The grid rows of the four indices in `low`.
+INLINE Octets grid_rows(Format format, Words low, HighBits high, int first) {
+    Words even[2], odd[2];
+    look_up_words(GRIDS[format], index_pair(format, low, high, first, 0), even);
+    look_up_words(GRIDS[format], index_pair(format, low, high, first, 1), odd);
+    return (Octets){{even[0], odd[0], even[1], odd[1]}};
+}
+
+INLINE Octets rows_of_eight(Format format, Words low, HighBits high) { return grid_rows(format, low, high, 0); }
+
+INLINE Octets rows_of_four(Format format, Block b, int slice, HighBits high) {
+    Octets octets;
+    UNROLLED for (int side = 0; side < 2; side++) {
+        Octets rows = grid_rows(format, word(b, 2 * slice + side), high, 4 * side);
+        UNROLLED for (int n = 0; n < 2; n++) octets.of[2 * side + n] = rows.of[2 * n] | rows.of[2 * n + 1] << 4;
+    }
+    return octets;
+}
+
+// With the sign in bit 2, no byte has its top bit set, and x86's look-up passes over the three below that.
+INLINE void put_iq2(Octets octets, Words signs, int panel, Expanded *out) {
+    Words codes = TABLE(51, 68, 86, 0, 35, 18, 0);
+    UNROLLED for (int n = 0; n < 4; n++) {
+        Words both = with_bits(octets.of[n], n < 3 ? signs << (2 - n) : signs >> 1, 0x44444444u);
+        UNROLLED for (int k = 0; k < 2; k++) out->codes[2 * n + k][panel] = look_up(codes, both >> 4 * k);
+    }
+}
+
+#else
+#include "../grid_table.h"
+
+INLINE Words grid_pair(Format format, Words low, HighBits high, int first, int odd) {
+    return look_up_shorts(GRIDS[format], LAYOUTS[format].grid_rows, index_pair(format, low, high, first, odd));
 }
 
 // From grid rows of eight 2-bit levels. The top two bits of each nibble are left as they fall.
@@ -54,20 +96,17 @@ INLINE Octets rows_of_four(Format format, Block b, int slice, HighBits high) {
     return octets;
 }
 
+INLINE void put_iq2(Octets octets, Words signs, int panel, Expanded *out) {
+    put_signed(octets, 3, signs, TABLE(51, 68, 86, 0, 0, 0, 0, 0, 35, 18, 0), panel, out);
+}
+#endif
+
 // The last sign of an octet makes its parity even. It is not stored, and other bits lie in its place.
 INLINE Words with_last_signs(Words signs) {
     Words parity = signs ^ signs << 16;
     parity ^= parity << 8;
     parity ^= parity << 4;
     return signs ^ (parity & 0xf0000000);
-}
-
-// `codes` has eight for positive levels, and then eight for negative ones.
-INLINE void put_signed(Octets octets, uint32_t level_mask, Words signs, Words codes, int panel, Expanded *out) {
-    UNROLLED for (int n = 0; n < 4; n++) {
-        Words both = with_bits(octets.of[n] & level_mask * 0x11111111u, signs << (3 - n), 0x88888888u);
-        UNROLLED for (int k = 0; k < 2; k++) out->codes[2 * n + k][panel] = look_up(codes, fields(both, 4 * k, 4, 0));
-    }
 }
 
 // IQ1 adds 1/8 to an octet's values, or takes it off where `lowered` is all ones. Codes count eighths.
@@ -108,8 +147,7 @@ INLINE void expand_iq2(Format format, Block b, int slice, int panel, Expanded *o
     const bool is_large = format == IQ2_S;
     Words low = word(b, is_large ? slice : 2 * slice), signs = word(b, is_large ? 8 + slice : 2 * slice + 1);
     HighBits high = is_large ? (HighBits){slice_field(b, 16, 8, slice) & 0xff, 2} : (HighBits){signs >> 28, 1};
-    Words codes = TABLE(51, 68, 86, 0, 0, 0, 0, 0, 35, 18, 0);
-    put_signed(rows_of_eight(format, low, high), 3, is_large ? signs : with_last_signs(signs), codes, panel, out);
+    put_iq2(rows_of_eight(format, low, high), is_large ? signs : with_last_signs(signs), panel, out);
     Words factors = format == IQ2_XXS ? signs >> 28 : slice_field(b, is_large ? 18 : 16, 8, slice);
     UNROLLED for (int group = 0; group < SLICE / LAYOUTS[format].group; group++)
         out->groups[group].scale[panel] = odd_multiple(half(b, 0) * 0.125f, factors >> 4 * group & 15);
