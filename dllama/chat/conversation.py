@@ -57,13 +57,7 @@ class Conversations:
         ending: Ending = "reply",
     ) -> list[int]:
         """It ends where a reply begins, after the last message, or within that message."""
-        for name in variables:
-            if name in _RESERVED or name.startswith("_"):
-                raise InvalidField(
-                    "chat_template_kwargs", f"chat_template_kwargs cannot set {name}"
-                )
-        if self.calls.thinking_switch and "enable_thinking" in variables:
-            variables = {self.calls.thinking_switch: variables["enable_thinking"], **variables}
+        variables = self._own_variables(variables)
         turns = [self._reasoning_apart(turn) for turn in _turns(messages, self.calls)]
         variables = {**variables, "add_generation_prompt": ending == "reply"}
         edit: Callable[..., str] | None = None
@@ -103,10 +97,23 @@ class Conversations:
             return encode(strict)
         return encode(strictest)
 
-    def encode_as_given(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_as_given(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """For messages in the template's own form. Only reasoning is put where it belongs."""
         turns = [self._reasoning_apart(turn) for turn in checked_messages(messages)]
-        return self._template.encode([self._reasoning_given(turn) for turn in turns])
+        given = [self._reasoning_given(turn) for turn in turns]
+        return self._template.encode(given, **self._own_variables(variables or {}))
+
+    def _own_variables(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        for name in variables:
+            if name in _RESERVED or name.startswith("_"):
+                raise InvalidField(
+                    "chat_template_kwargs", f"chat_template_kwargs cannot set {name}"
+                )
+        if self.calls.thinking_switch and "enable_thinking" in variables:
+            return {self.calls.thinking_switch: variables["enable_thinking"], **variables}
+        return variables
 
     @cached_property
     def _habits(self) -> Habits:

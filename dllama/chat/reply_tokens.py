@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from dllama.chat.grammars import Reasoning
-from dllama.chat.parser import Fragment, ReplyParser
 from dllama.chat.reply_format import THINK, CallFormat, ReplyFormat
 from dllama.chat.spellings import written
 from dllama.text.stream import TextStream
@@ -63,43 +62,7 @@ class ReplyTokens:
         """Whether a stop string has a control token or a tag, so is not meant for the answer."""
         return any(text in stop for text in self._markup)
 
-    def readable_stream(self, stop: Sequence[str], prompt: Sequence[int]) -> TextStream:
-        """For a person, who must be able to tell the reasoning from the answer."""
-        if not self._format.channels:
-            return self.marked_stream(stop, with_calls=False)
-        parser = ReplyParser(self._format, self.reasoning_after(prompt))
-        return _ChannelStream(self._tokenizer, stop, self.markers(False), parser)
-
     def _control_tokens(self, texts: Sequence[str]) -> dict[int, str]:
         joined = "\0".join(texts)
         control = self._tokenizer.vocabulary.control
         return {i: text for text, i in control.items() if text in joined and i not in self.ends}
-
-
-class _ChannelStream(TextStream):
-    """Headers are noise to a reader, so the reasoning gets the usual tags instead."""
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        stop: Sequence[str],
-        markers: Mapping[int, str],
-        parser: ReplyParser,
-    ) -> None:
-        super().__init__(tokenizer, stop, at_start=True, markers=markers)
-        self._parser, self._reasons = parser, False
-
-    def push(self, token: int) -> str:
-        return self._tagged(self._parser.feed(super().push(token), self.stopped))
-
-    def flush(self) -> str:
-        return self._tagged(self._parser.feed(super().flush(), last=True))
-
-    def _tagged(self, fragments: Sequence[Fragment]) -> str:
-        text = ""
-        for fragment in fragments:
-            if self._reasons != (fragment.kind == "reasoning"):
-                self._reasons = not self._reasons
-                text += THINK.opener if self._reasons else THINK.closer
-            text += fragment.text
-        return text

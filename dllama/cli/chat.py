@@ -53,8 +53,8 @@ def dialogue_with(
     # A template that cannot work is named before the weights load.
     conversations = Conversations(checkpoint.tokenizer, options.chat_template)
     conversations.encode_as_given([*opening, {"role": "user", "content": "Hello"}])
-    with LLM(flags.start_engine(checkpoint, options)) as llm:
-        dialogue = Dialogue(llm, conversations, opening, settings, shows=not args.json)
+    with LLM(flags.start_engine(checkpoint, options), conversations) as llm:
+        dialogue = Dialogue(llm, opening, settings, shows=not args.json)
         yield dialogue
     if args.json:
         report.print_json({"messages": dialogue.messages})

@@ -9,9 +9,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from dllama.chat.conversation import Conversations
-from dllama.chat.reply_format import THINK
 from dllama.cli import flags, report
+from dllama.cli.printer import ReplyPrinter
 from dllama.engine.llm import LLM
 from dllama.engine.options import checked
 from dllama.engine.sampling import Sampling
@@ -20,7 +19,6 @@ from dllama.formats.output import writing
 from dllama.text.files import expanded, read_lines, read_text
 
 Messages = list[dict[str, str]]
-_DIM, _NORMAL = "\x1b[2m", "\x1b[22m"
 _PIPED_COMMANDS = ("/clear", "/exit")  # in a pipe, any other line is a message
 _HELP = {
     "/retry": "answer the last message again",
@@ -45,15 +43,8 @@ class _Saved(msgspec.Struct):
 
 
 class Dialogue:
-    def __init__(
-        self,
-        llm: LLM,
-        conversations: Conversations,
-        opening: Messages,
-        settings: dict[str, Any],
-        shows: bool,
-    ) -> None:
-        self._llm, self._conversations, self._shows = llm, conversations, shows
+    def __init__(self, llm: LLM, opening: Messages, settings: dict[str, Any], shows: bool) -> None:
+        self._llm, self._shows = llm, shows
         self.messages, self._settings = list(opening), dict(settings)
         self._is_typed = sys.stdin is not None and sys.stdin.isatty()
         self._commands: dict[str, Callable[[str], None]] = {
@@ -93,42 +84,23 @@ class Dialogue:
     def _answer(self, asked: Messages) -> None:
         """Keeps as much of the reply as came. If it is stopped before it began, nothing changes."""
         text, notice, is_stopped = "", None, False
+        printer = ReplyPrinter()
         try:
             with closing(self._llm.chat(asked, **self._settings)) as pieces:
-                thought_in = self._thought_finder(asked)
                 for piece in pieces:
-                    dimmed = max(thought_in(text + piece.text) - len(text), 0)
-                    self._show(piece.text[:dimmed], dim=True)
-                    self._show(piece.text[dimmed:], dim=False)
                     text += piece.text
+                    if self._shows:
+                        printer.show(piece)
                     if piece.finish_reason == "context":
                         notice = f"The context is full, so the reply stops here; {self._cure}."
         except KeyboardInterrupt:
             notice, is_stopped = "The reply is stopped.", True
-        self._show("\n", dim=False)
+        if self._shows:
+            printer.end()
         if notice:
             report.note(notice)
         if text or not is_stopped:
             self.messages = [*asked, {"role": "assistant", "content": text}]
-
-    def _thought_finder(self, asked: Messages) -> Callable[[str], int]:
-        """How many of a reply's first characters to dim."""
-        known, tokens = self._conversations.format, self._conversations.tokens
-        if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
-            return lambda _: 0
-        marks = THINK if known.channels else known.marks
-        is_open = tokens.reasoning_after(self._conversations.encode_as_given(asked)) == "open"
-
-        def length(text: str) -> int:
-            thinks = is_open or text.lstrip().startswith(marks.opener)
-            return thinks * len("".join(text.partition(marks.closer)[:2]))
-
-        return length
-
-    def _show(self, text: str, dim: bool) -> None:
-        if self._shows and text:
-            sys.stdout.buffer.write((f"{_DIM}{text}{_NORMAL}" if dim else text).encode())
-            sys.stdout.flush()
 
     @property
     def _cure(self) -> str:

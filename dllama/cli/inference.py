@@ -5,9 +5,10 @@ from contextlib import closing
 from dllama.cli import flags, report
 from dllama.cli.speculation import add_speculation_flags
 from dllama.engine.engine import check_prompt
-from dllama.engine.llm import stream_text
+from dllama.engine.pieces import pieces_of
 from dllama.engine.setup import model_spec, open_model
 from dllama.errors import UsageError
+from dllama.text.stream import TextStream
 
 HELP = "continue a prompt (also `generate`)"
 
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     with closing(flags.start_engine(checkpoint, options)) as engine:
         request = engine.continuation(prompt_ids, sampling, limit, args.ignore_eos)
         text = ""
-        for piece in stream_text(engine, request):
+        for piece in filter(None, pieces_of(engine, request, TextStream(engine.tokenizer), None)):
             text += piece.text
             if not args.json:
                 sys.stdout.buffer.write(piece.text.encode())

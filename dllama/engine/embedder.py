@@ -61,8 +61,9 @@ class Embedder:
         return requests
 
     def width(self, dimensions: int | None) -> int:
-        if dimensions is not None and not 1 <= dimensions <= self._config.dim:
-            problem = f"dimensions must be from 1 to {self._config.dim}, not {dimensions}"
+        is_whole = isinstance(dimensions, int | np.integer)
+        if dimensions is not None and not (is_whole and 1 <= dimensions <= self._config.dim):
+            problem = f"dimensions must be from 1 to {self._config.dim}, not {dimensions!r}"
             raise InvalidField("dimensions", problem)
         return dimensions or self._config.dim
 

@@ -6,7 +6,8 @@ import re
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from dllama.engine.interrupts import whole_step
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 _MAX_RECOVERIES = 5  # in a row, with no token between them; and two more for each worker
 _LOOK_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 10.0
+_CLOSED = "the model is closed"
 
 
 class Engine:
@@ -87,8 +89,8 @@ class Engine:
         self, prompt: Sequence[int], sampling: Sampling, max_tokens: int | None, ignore_eos: bool
     ) -> Continuation:
         self.checkpoint.config.require("chat", self.checkpoint.name)
-        if max_tokens is not None and max_tokens < 0:
-            raise UsageError(f"--max-tokens must be 0 or more, not {max_tokens}")
+        if max_tokens is not None and not _is_count(max_tokens):
+            raise UsageError(f"--max-tokens must be 0 or more, and whole, not {max_tokens!r}")
         self._check_ids(sampling.logit_bias)
         endless = ignore_eos or not self.checkpoint.load_tokenizer
         ends = frozenset() if endless else self.tokenizer.end_ids
@@ -99,12 +101,23 @@ class Engine:
 
     def tokens(self, request: Continuation) -> Generator[int, None, None]:
         """Runs a continuation, and yields its new tokens."""
+        with closing(self.progress(request)) as tokens:
+            yield from (token for token in tokens if token is not None)
+
+    def progress(self, request: Continuation) -> Generator[int | None, None, None]:
+        """The tokens, with a None once it is queued and after each step that gave it none.
+
+        So one thread can follow several requests.
+        """
         with self._running(request):
+            yield None
             for index in itertools.count(request.prompt_length):
                 while len(request.tokens) <= index:
                     with self._lock:
                         if len(request.tokens) <= index and not self._advance(request):
                             return
+                    if len(request.tokens) <= index:
+                        yield None
                 yield request.tokens[index]
 
     def score(self, tokens: Sequence[int], first: int = 0) -> Iterator[Floats]:
@@ -143,7 +156,7 @@ class Engine:
         """One step for all requests, or else a repair."""
         with self._lock:
             if self._failure:
-                raise DllamaError(self._failure)
+                raise (UsageError if self._failure == _CLOSED else DllamaError)(self._failure)
             if self.take_back_workers():
                 return
             oldest = self.scheduler.requests[0]
@@ -211,7 +224,7 @@ class Engine:
 
     def close(self) -> None:
         with self._lock:
-            self._failure = "the model is closed"
+            self._failure = _CLOSED
             self.runner.close()
             self._source.close()
             if self._speculation:
@@ -316,6 +329,11 @@ class Engine:
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < vocab:
                 raise UsageError(f"token id {token} is outside the model's vocabulary of {vocab}")
+
+
+def _is_count(value: object) -> bool:
+    """Infinity is one, and stands for no limit."""
+    return isinstance(value, Real) and float(value) >= 0 and not float(value) % 1 > 0
 
 
 def check_prompt(tokens: Sequence[int], context: int) -> None:

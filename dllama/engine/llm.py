@@ -1,9 +1,8 @@
 """The Python API."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,56 +10,26 @@ import numpy as np
 
 from dllama.engine.engine import Engine
 from dllama.engine.options import Options, checked
-from dllama.engine.requests import Continuation, FinishReason
+from dllama.engine.reply import Reply, run_together
 from dllama.engine.sampling import Sampling
 from dllama.engine.setup import open_model
+from dllama.errors import UsageError
 from dllama.graph.arrays import Floats
 from dllama.text.stream import TextStream
 from dllama.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from dllama.chat.conversation import Conversations
+    from dllama.engine.chatting import Chatting
     from dllama.engine.embedder import Input
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One generated token. Its text is empty while a character or a stop string is unfinished."""
-
-    text: str
-    id: int
-    finish_reason: FinishReason | None = None  # set on the last piece
-
-
-Pieces = Generator[Piece, None, None]
-
-
-def stream_text(engine: Engine, request: Continuation, stop: Sequence[str] = ()) -> Pieces:
-    """Without a vocabulary the pieces have no text, and stop strings are refused."""
-    has_text = engine.checkpoint.load_tokenizer or stop
-    yield from _pieces(engine, request, TextStream(engine.tokenizer, stop) if has_text else None)
-
-
-def _pieces(engine: Engine, request: Continuation, stream: TextStream | None) -> Pieces:
-    with closing(engine.tokens(request)) as tokens:
-        for count, token in enumerate(tokens, 1):
-            reason = request.finish_reason if request.done and count == request.generated else None
-            if stream is None:
-                yield Piece("", token, reason)
-                continue
-            text = "" if reason == "stop" else stream.push(token)
-            if reason:
-                text += stream.flush()
-            yield Piece(text, token, "stop" if stream.stopped else reason)
-            if stream.stopped:
-                return
 
 
 class LLM:
     """A loaded model, as `load` returns it. Close it, or use it in a `with` block."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, conversations: "Conversations | None" = None) -> None:
+        self._engine, self._conversations = engine, conversations
+        self._stepper = ThreadPoolExecutor(1, "dllama")  # its thread starts with the first task
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -74,13 +43,14 @@ class LLM:
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         **sampling: Any,
-    ) -> Pieces:
+    ) -> Reply:
         """Continues text or token ids. The sampling keywords are the flags of the same names."""
+        engine, stops = self._engine, _stops(stop)
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        request = self._engine.continuation(
-            ids, checked(sampling, Sampling), max_tokens, ignore_eos
-        )
-        return stream_text(self._engine, request, _as_list(stop))
+        request = engine.continuation(ids, checked(sampling, Sampling), max_tokens, ignore_eos)
+        has_text = engine.checkpoint.load_tokenizer or stops  # which need a vocabulary
+        stream = TextStream(self.tokenizer, stops) if has_text else None
+        return Reply(engine, self._stepper, request, stream)
 
     def chat(
         self,
@@ -89,19 +59,43 @@ class LLM:
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str = "auto",
+        schema: Mapping[str, Any] | None = None,
+        reasoning: bool | str | None = None,
+        logprobs: bool | int | None = None,
+        variables: Mapping[str, Any] | None = None,
         **sampling: Any,
-    ) -> Pieces:
-        """The assistant's reply to messages that each have a "role" and a "content"."""
-        self._engine.checkpoint.config.require("chat", self._engine.checkpoint.name)
-        conversations = self._conversations
-        ids = conversations.encode_as_given(messages)
-        request = self._engine.continuation(
-            ids, checked(sampling, Sampling), max_tokens, ignore_eos
-        )
-        if not ignore_eos:
-            request.end_ids = conversations.tokens.ends
-        stops = [*_as_list(stop), *conversations.stop_strings]
-        return _pieces(self._engine, request, conversations.tokens.readable_stream(stops, ids))
+    ) -> Reply:
+        """The assistant's reply to messages that each have a "role" and a "content".
+
+        `tool_choice` is "auto", "none", "required" or a tool's name. `schema` is the answer's JSON
+        schema. `reasoning` is a switch or an effort. `logprobs` is True, or how many of the
+        likeliest tokens to report too. `variables` go to the chat template.
+        """
+        from dllama.engine.chatting import Wishes
+
+        engine, settings = self._engine, checked(sampling, Sampling)
+        engine.checkpoint.config.require("chat", engine.checkpoint.name)
+        try:
+            wishes = Wishes.checked(
+                tools=tools,
+                tool_choice=tool_choice,
+                schema=schema,
+                reasoning=reasoning,
+                logprobs=logprobs,
+                variables=variables,
+            )
+            ids = self._chatting.prompt(messages, wishes)
+            request = engine.continuation(ids, settings, max_tokens, ignore_eos)
+            reading = self._chatting.attach(request, wishes, _stops(stop), ignore_eos)
+        except RecursionError:
+            raise UsageError("an argument is nested too deeply, or contains itself") from None
+        return Reply(engine, self._stepper, request, *reading)
+
+    def batch(self, replies: Iterable[Reply]) -> list[Reply]:
+        """Runs what `chat` and `generate` returned together, to their end. Keeps their order."""
+        return run_together(self._engine, replies)
 
     def logits(self, ids: Sequence[int]) -> Floats:
         """float32 [positions, vocab], from a fresh context."""
@@ -119,7 +113,8 @@ class LLM:
         from dllama.engine.embedder import Embedder, run_all
 
         embedder = Embedder(self._engine.checkpoint, self._engine.context, "embedding")
-        listed: list[Any] = [inputs] if isinstance(inputs, str | bytes) else list(inputs)
+        is_single = isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable)
+        listed: list[Any] = [inputs] if is_single else list(inputs)
         is_ids = bool(listed) and isinstance(listed[0], int | np.integer)
         width = embedder.width(dimensions)
         requests = embedder.requests([listed] if is_ids else listed, truncate)
@@ -134,7 +129,7 @@ class LLM:
         from dllama.engine.embedder import Embedder, run_all
 
         embedder = Embedder(self._engine.checkpoint, self._engine.context, "reranking")
-        requests = embedder.pairs(query, _as_list(documents), truncate)
+        requests = embedder.pairs(query, _texts(documents, "documents"), truncate)
         run_all(self._engine, requests)
         return embedder.scores(requests)
 
@@ -148,17 +143,30 @@ class LLM:
         self.close()
 
     @cached_property
-    def _conversations(self) -> "Conversations":
+    def _chatting(self) -> "Chatting":
         from dllama.chat.conversation import Conversations
+        from dllama.engine.chatting import Chatting
 
-        return Conversations(self.tokenizer, self._engine.options.chat_template)
+        template = self._engine.options.chat_template
+        conversations = self._conversations or Conversations(self.tokenizer, template)
+        return Chatting(self._engine.checkpoint, conversations)
 
 
-def _as_list(texts: str | Iterable[str]) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts)
+def _stops(stop: str | Sequence[str] | None) -> list[str]:
+    return [] if stop is None else _texts(stop, "stop")
+
+
+def _texts(given: str | Iterable[str], name: str) -> list[str]:
+    is_single = isinstance(given, str) or not isinstance(given, Iterable)
+    texts: list[Any] = [given] if is_single else list(given)
+    if wrong := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+        raise UsageError(f"{name} takes a string or a list of strings, not {wrong[0]}")
+    return texts
 
 
 def load(model: str | os.PathLike[str], **options: Any) -> LLM:
     """Loads a file, a folder or a hub name. The keywords are the flags: `kv_type="q80"`."""
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"the model is a path or a name, not {type(model).__name__}")
     settings = checked(options, Options)
     return LLM(Engine(open_model(os.fspath(model), settings), settings))

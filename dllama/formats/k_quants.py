@@ -6,8 +6,10 @@ more in it, as they do in llama.cpp. A group is a column here, so NumPy runs alo
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dllama.graph.arrays import Bytes, Floats
 from dllama.graph.weight_formats import FORMATS
@@ -17,6 +19,7 @@ _SCALE_STEPS = {"q4_k": (-2, -1, 0, 1), "q5_k": (-1, 0, 1, 2), "q6_k": range(-2,
 _MINIMUM_STEPS = {"q4_k": (-2, -1, 0, 1, 2), "q5_k": (-1, 0, 1)}
 _SMALLEST_UNIT = np.finfo(np.float16).smallest_subnormal
 
+_Codes = NDArray[np.integer[Any]]  # bytes, though the type of `bytes >> 4` is not known
 Grid = tuple[Floats, Floats]  # each group's scale and minimum, in its block's units
 
 
@@ -44,7 +47,7 @@ def _with_minimum(blocks: Floats, format_name: str) -> Bytes:
     importance = np.abs(x) + np.sqrt(np.square(x).mean(axis=0))
     (scale, minimum), codes = _best(x / unit, importance, grids(), minimum_unit / unit, 0, top)
     scales, minima = scale.astype(np.uint8), minimum.astype(np.uint8)
-    fields = [
+    fields: list[_Codes] = [
         _half_bytes(unit),
         _half_bytes(minimum_unit),
         scales[:4] | scales[4:] >> 4 << 6,
@@ -114,11 +117,11 @@ def _half_bytes(unit: Floats) -> Bytes:
     return unit.astype(np.float16)[:, None].view(np.uint8).T
 
 
-def _packed(codes: Bytes, bits: int) -> Bytes:
+def _packed(codes: _Codes, bits: int) -> Bytes:
     """[..., 8 / bits, run, blocks] to [bytes, blocks]: the first of those axes shares a byte."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None, None]
     return np.asarray(np.bitwise_or.reduce(codes << shifts, axis=-3)).reshape(-1, codes.shape[-1])
 
 
-def _joined(fields: list[Bytes]) -> Bytes:
+def _joined(fields: list[_Codes]) -> Bytes:
     return np.ascontiguousarray(np.concatenate(fields).T)

@@ -45,6 +45,8 @@ class Tokenizer:
         An encoder's closing token comes and goes with its BOS.
         `escapes` is a translation table that applies after control tokens have been found.
         """
+        if not isinstance(text, str):
+            raise UsageError(f"a text must be a string, not {type(text).__name__}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -64,7 +66,10 @@ class Tokenizer:
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        try:
+            text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        except (TypeError, ValueError):
+            raise UsageError("decode takes a list of token ids") from None
         return text.removeprefix(" ") if self.vocabulary.space_prefix else text
 
     def token_bytes(self, token: int) -> bytes:

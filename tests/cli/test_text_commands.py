@@ -16,7 +16,7 @@ from dllama.cli import dialogue, main
 from dllama.engine.engine import Engine
 from dllama.engine.llm import LLM
 from support.scripted import ScriptedEngine
-from support.templates import FAMILIES, conversations_of, tokenizer_of
+from support.templates import FAMILIES, tokenizer_of
 from support.vocabularies import FIXTURES, cases, folder_with
 
 DLLAMA = [sys.executable, "-c", "from dllama.cli.main import main; main()"]
@@ -165,7 +165,7 @@ def test_reasoning_is_dimmed_on_a_terminal(family, monkeypatch, capsysbinary):
     llm = LLM(ScriptedEngine(tokenizer_of(family), f"{known.thought}{known.answer}Four."))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.delenv("NO_COLOR", raising=False)
-    dialogue.Dialogue(llm, conversations_of(family), [], {}, shows=True).ask("Go")
+    dialogue.Dialogue(llm, [], {}, shows=True).ask("Go")
     printed = capsysbinary.readouterr().out.decode()
     dimmed = "".join(re.findall(r"\x1b\[2m(.*?)\x1b\[22m", printed, re.DOTALL))
     assert "Hm." in dimmed and "F" not in dimmed and printed.endswith("Four.\n")

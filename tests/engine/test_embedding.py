@@ -128,6 +128,8 @@ def test_inputs_and_dimensions(bert):
         ("\ud800", {}, "not valid UTF-8"),
         ("a", {"dimensions": 33}, "dimensions must be from 1 to 32"),
         ("a", {"dimensions": 0}, "dimensions must be from 1 to 32"),
+        (5.5, {}, "input 0 is neither"),
+        ("a", {"dimensions": "2"}, "dimensions must be"),
     ],
 )
 def test_bad_input_is_named(bert, inputs, settings, message):

@@ -21,7 +21,9 @@ class ScriptedEngine:
     def __init__(self, tokenizer, script=""):
         self.tokenizer, self.script = tokenizer, script
         config = SimpleNamespace(require=lambda kind, name: None)
-        self.checkpoint = SimpleNamespace(name="scripted", choosable=tokenizer.size, config=config)
+        self.checkpoint = SimpleNamespace(
+            name="scripted", choosable=tokenizer.size, config=config, tokenizer=tokenizer
+        )
 
     def continuation(self, prompt, sampling, max_tokens, ignore_eos):
         self.prompt, self.sampling = prompt, sampling
@@ -39,6 +41,8 @@ class ScriptedEngine:
                 return
             if request.done and request.generated >= len(self.tokenizer.encode(self.script)):
                 return
+
+    progress = tokens
 
 
 class ScriptedServer:
