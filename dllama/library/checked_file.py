@@ -1,7 +1,8 @@
 """A file of our own making, whose bytes are compared with their checksums before they are used.
 
-Checking it all at the start would read it twice, and in one thread. So a chunk is checked when it
-is first wanted, while threads check the next few.
+Checking it all at the start would fetch it from memory twice. So a chunk is checked when it is
+first wanted, which leaves it in the processor's cache for its reader. Many cores load faster than
+one can check: there, threads check the next few chunks.
 """
 
 import logging
@@ -23,7 +24,7 @@ from dllama.graph.arrays import Bytes
 CHUNK_BYTES = 2 << 20
 _AHEAD = 6  # chunks
 _RESIDENT = 12  # chunks; a root checks some that nobody reads, and so nobody releases
-_MAX_THREADS = 4
+_FEW_CORES, _MAX_THREADS = 2, 4
 _TRUSTED_SECONDS = 60  # a server may read the file again months later, for a worker
 
 log = logging.getLogger(__name__)
@@ -56,8 +57,9 @@ class CheckedFile(MappedFile):
     def __init__(self, path: Path, sums: Sequence[int], remake: Callable[[range], Bytes]) -> None:
         super().__init__(path)
         self._sums, self._remake = sums, remake
-        # More threads only take cores from those that load.
-        self._pool = ThreadPoolExecutor(min((os.cpu_count() or 1) // 2 or 1, _MAX_THREADS))
+        cores = os.cpu_count() or 1
+        threads = min(cores // 2, _MAX_THREADS)  # more only take cores from those that load
+        self._pool = ThreadPoolExecutor(threads) if cores > _FEW_CORES else None
         self._lock = threading.Lock()
         self._checks: dict[int, Future[bool]] = {}
         self._sound: set[int] = set()
@@ -90,11 +92,16 @@ class CheckedFile(MappedFile):
             self._sound.clear()
 
     def _check(self, chunk: int) -> None:
-        for coming in range(chunk, min(chunk + 1 + _AHEAD, len(self._sums))):
-            if coming not in self._checks and coming not in self._sound:
-                self._checks[coming] = self._pool.submit(self._matches, coming)
-                self._resident.append(coming)
-        if not self._checks.pop(chunk).result():
+        if self._pool:
+            for coming in range(chunk, min(chunk + 1 + _AHEAD, len(self._sums))):
+                if coming not in self._checks and coming not in self._sound:
+                    self._checks[coming] = self._pool.submit(self._matches, coming)
+                    self._resident.append(coming)
+            matches = self._checks.pop(chunk).result()
+        else:
+            matches = self._matches(chunk)
+            self._resident.append(chunk)
+        if not matches:
             self._mend(chunk)
         self._sound.add(chunk)
         while len(self._resident) > _RESIDENT:

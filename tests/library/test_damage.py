@@ -29,11 +29,13 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture(params=[4096, checked_file.CHUNK_BYTES])
+@pytest.fixture(params=[(4096, 2), (4096, 8), (checked_file.CHUNK_BYTES, 8)], ids=str)
 def entry(request, folder, monkeypatch):
-    """With small chunks too, so that their borders fall inside rows and between experts."""
+    """Small chunks have borders inside rows and between experts. Many cores check ahead."""
+    chunk_bytes, cores = request.param
+    monkeypatch.setattr(os, "cpu_count", lambda: cores)
     for module in (cache, checked_file):
-        monkeypatch.setattr(module, "CHUNK_BYTES", request.param)
+        monkeypatch.setattr(module, "CHUNK_BYTES", chunk_bytes)
     open_checkpoint(MIXTURE)
     (path,) = folder.glob("weights/*")
     return path
