@@ -177,15 +177,12 @@ def _folder_text(folder: Path) -> _Text | None:
         world = folder / hf_folder.WORLD_VOCABULARY
         return _lone_text(world) if world.is_file() else None
     MappedFile(used)  # names a failed download
-    if used.stem != "tokenizer":  # counting its tokens would take as long as reading them
+    if used.stem != "tokenizer":
         return _lone_text(used)
-    own, size = build.folder_tokenizer_sizes(folder)
-    return _Text(
-        size,
-        partial(build.folder_tokenizer, folder),
-        partial(build.folder_vocabulary, folder),
-        _MAX_SPARE_TOKENS + max(size - own, 0),  # a pad token is often added, and never trained
-    )
+    counted = build.counted_tokenizer(folder)
+    added = counted.size - counted.own_size  # a pad token is often added, and never trained
+    vocabulary = partial(build.folder_vocabulary, folder)
+    return _Text(counted.size, counted.tokenizer, vocabulary, _MAX_SPARE_TOKENS + added)
 
 
 def _gguf_text(path: Path, metadata: Mapping[str, Any]) -> _Text | None:

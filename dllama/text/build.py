@@ -75,7 +75,7 @@ def lone_tokenizer(path: Path) -> Tokenizer:
         return rank_files.read_tiktoken(path, folder)
     if _is_world_file(path):
         return build_tokenizer(world_file.read_world_file(path))
-    return hugging_face.read_tokenizer_json(path, None)
+    return hugging_face.read_tokenizer_json(path, None).tokenizer()
 
 
 def lone_vocabulary(tokenizer: Tokenizer, path: Path) -> Vocabulary:
@@ -109,25 +109,23 @@ def _start(path: Path) -> bytes:
         return file.read(256)
 
 
-def folder_tokenizer(folder: Path) -> Tokenizer:
-    """The tokenizer of a Hugging Face folder."""
+def counted_tokenizer(folder: Path) -> hugging_face.Counted:
+    """That of a Hugging Face folder."""
     if (path := vocabulary_file(folder)) is None:
         raise UsageError(f"{folder} has none of {', '.join(_VOCABULARY_FILES)}")
     if path.name == "tokenizer.json":
         return hugging_face.read_tokenizer_json(path, folder)
     if path.name == "tokenizer.model":
         return hugging_face.read_tokenizer_model(folder)
-    return lone_tokenizer(path)
+    lone = lone_tokenizer(path)
+    return hugging_face.Counted(lone.size, lone.size, lone)
+
+
+def folder_tokenizer(folder: Path) -> Tokenizer:
+    return counted_tokenizer(folder).tokenizer()
 
 
 def folder_vocabulary(folder: Path) -> Vocabulary:
     """A folder's tokenizer in the form that GGUF and .t files store."""
     vocabulary = folder_tokenizer(folder).vocabulary
     return hugging_face.storable(vocabulary, vocabulary_file(folder) or folder)
-
-
-def folder_tokenizer_sizes(folder: Path) -> tuple[int, int]:
-    """That of its vocabulary's file, and with the tokens that other files add."""
-    if (folder / "tokenizer.json").is_file():
-        return hugging_face.count_tokens(folder / "tokenizer.json")
-    return hugging_face.count_pieces(folder), folder_tokenizer(folder).size

@@ -1,6 +1,6 @@
 """A Hugging Face folder's tokenizer.json or tokenizer.model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -61,24 +61,33 @@ class _TokenizerJson(msgspec.Struct):
     post_processor: Json | None = None
 
 
-def count_tokens(path: Path) -> tuple[int, int]:
-    """Those of a tokenizer.json, without and with those that its folder adds."""
-    file, ids = _open_tokenizer_json(path)
-    added = SideFiles(path.parent).added_to(ids, file.added_tokens)
-    own = 1 + max([*ids.values(), *(token.id for token in file.added_tokens)], default=-1)
-    return own, max([own, *(token.id + 1 for token in added)])
+class Counted:
+    """A tokenizer whose sizes are known before it is built, which some commands never need."""
+
+    def __init__(self, own_size: int, size: int, source: Tokenizer | Callable[[], Tokenizer]) -> None:
+        self.own_size, self.size = own_size, size  # without and with what the side files add
+        self._source = source
+
+    def tokenizer(self) -> Tokenizer:
+        if not isinstance(source := self._source, Tokenizer):
+            source = self._source = source()  # which frees the parsed file
+        return source
 
 
-def count_pieces(folder: Path) -> int:
-    return len(_open_tokenizer_model(folder / "tokenizer.model").pieces)
-
-
-def read_tokenizer_json(path: Path, folder: Path | None) -> Tokenizer:
+def read_tokenizer_json(path: Path, folder: Path | None) -> Counted:
     """`folder` has the files that name its special tokens and its chat template."""
     file, ids = _open_tokenizer_json(path)
+    own = 1 + max([*ids.values(), *(token.id for token in file.added_tokens)], default=-1)
     side = SideFiles(folder) if folder else None
     if side:
         file.added_tokens = side.added_to(ids, file.added_tokens)
+    size = max([own, *(token.id + 1 for token in file.added_tokens)])
+    return Counted(own, size, partial(_from_json, file, ids, side, path))
+
+
+def _from_json(
+    file: _TokenizerJson, ids: dict[str, int], side: SideFiles | None, path: Path
+) -> Tokenizer:
     merges = decode_json(file.model.merges, list[str | tuple[str, str]], path)
     try:
         normalisers, cutters = steps_of(file.normalizer), steps_of(file.pre_tokenizer)
@@ -162,7 +171,7 @@ def _read_subwords(
     return Tokenizer(vocabulary, Subwords(partial(read_text, path)))
 
 
-def read_tokenizer_model(folder: Path) -> Tokenizer:
+def read_tokenizer_model(folder: Path) -> Counted:
     model = _open_tokenizer_model(folder / "tokenizer.model")
     side = SideFiles(folder)
     tokens, types = [p.piece for p in model.pieces], [p.type for p in model.pieces]
@@ -184,7 +193,8 @@ def read_tokenizer_model(folder: Path) -> Tokenizer:
         strips=_strips(added),
     )
     vocabulary = side.applied(vocabulary)
-    return Tokenizer(vocabulary, SentencePieces(vocabulary))
+    tokenizer = Tokenizer(vocabulary, SentencePieces(vocabulary))
+    return Counted(len(model.pieces), tokenizer.size, tokenizer)
 
 
 def storable(vocabulary: Vocabulary, path: Path) -> Vocabulary:

@@ -79,7 +79,7 @@ class _Ids(msgspec.Struct):
 class SideFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.settings = self._read(_SETTINGS, _Settings)
+        self.settings, given = self._read_settings(_SETTINGS)
         if self.settings.split_special_tokens:
             raise UsageError(f"{folder / _SETTINGS} sets split_special_tokens: not supported")
         # The two older files count only where the settings are too old to list the added tokens.
@@ -89,8 +89,9 @@ class SideFiles:
             f"{name}_token": _as_special(text) for name, text in usual.items()
         }
         self._unnamed: list[AddedToken] = []
-        for name in (_SETTINGS, _SPECIAL) if self._is_old else (_SETTINGS,):
-            self._read_special(name)
+        self._note_special(_SETTINGS, self.settings, given)
+        if self._is_old:
+            self._note_special(_SPECIAL, *self._read_settings(_SPECIAL))
 
     def listed(self) -> list[AddedToken]:
         """The added tokens, in the order of the ids that they claim."""
@@ -154,13 +155,16 @@ class SideFiles:
             suppressed_ids=tuple(valid(configs[0].suppress_tokens or ())),
         )
 
-    def _read_special(self, file: str) -> None:
-        settings, given = self._read(file, _Settings), self._read(file, dict[str, Any])
-        for name, value in given.items():
-            # Settings such as add_bos_token end alike.
-            if name.endswith("_token") and not isinstance(value, bool | int | list):
-                kind: Any = str | AddedToken | None
-                token = decode_json(msgspec.json.encode(value), kind, self._folder / file)
+    def _read_settings(self, name: str) -> tuple[_Settings, dict[str, msgspec.Raw]]:
+        """Also every key, unparsed: any may name a special token."""
+        text, path = self._text(name), self._folder / name
+        return decode_json(text, _Settings, path), decode_json(text, dict[str, msgspec.Raw], path)
+
+    def _note_special(self, file: str, settings: _Settings, given: dict[str, msgspec.Raw]) -> None:
+        kind: Any = str | AddedToken | bool | int | list[Any] | None
+        for name in (name for name in given if name.endswith("_token")):
+            token = decode_json(given[name], kind, self._folder / file)
+            if not isinstance(token, int | list):  # settings such as add_bos_token end alike
                 self._named[name] = _as_special(token) if token else None
         if isinstance(extra := settings.extra_special_tokens, dict):
             self._named |= {name: _as_special(token) for name, token in extra.items()}
@@ -185,9 +189,12 @@ class SideFiles:
         return found
 
     def _read(self, name: str, kind: type[T]) -> T:
-        """An optional JSON file."""
+        return decode_json(self._text(name), kind, self._folder / name)
+
+    def _text(self, name: str) -> str:
+        """Of an optional JSON file."""
         path = self._folder / name
-        return decode_json(read_text(path) if path.is_file() else "{}", kind, path)
+        return read_text(path) if path.is_file() else "{}"
 
 
 def _as_special(token: str | AddedToken) -> AddedToken:

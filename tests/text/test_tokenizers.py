@@ -17,8 +17,8 @@ from dllama.formats.t_file import read_t, t_bytes
 from dllama.text import encoders
 from dllama.text.build import (
     build_tokenizer,
+    counted_tokenizer,
     folder_tokenizer,
-    folder_tokenizer_sizes,
     folder_vocabulary,
 )
 from dllama.text.vocabulary import BYTE, CONTROL, NORMAL, USER_DEFINED, merges_from_ranks
@@ -54,7 +54,7 @@ def all_forms(tmp_path, folder):
 def test_fixtures_in_every_form(tmp_path, name):
     upstream = build_tokenizer(read_t(FIXTURES / name / "tokenizer.t"))
     for tokenizer in [upstream, *all_forms(tmp_path, FIXTURES / name / "hf")]:
-        assert tokenizer.size == folder_tokenizer_sizes(FIXTURES / name / "hf")[1] == 384
+        assert tokenizer.size == counted_tokenizer(FIXTURES / name / "hf").size == 384
         for case in cases(name):
             assert tokenizer.encode(case["text"]) == case["ids"]
             assert "<|" in case["text"] or tokenizer.decode(case["ids"]) == case["text"]
