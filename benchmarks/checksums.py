@@ -1,8 +1,12 @@
-"""Times a warm start from cached weights, with their checksums compared and without."""
+"""Times a warm start from cached weights, with their checksums compared and without.
+
+The two take turns at going first. The cost is the median of the rounds' ratios.
+"""
 
 import argparse
 import statistics
 import sys
+from itertools import cycle, islice
 
 from benchmarks.programs import DLLAMA, print_header, print_row
 from benchmarks.start import PROMPT, measure
@@ -18,10 +22,10 @@ main()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="folders or hub names")
-    parser.add_argument("-r", "--repeats", type=int, default=9)
+    parser.add_argument("-r", "--repeats", type=int, default=21)
     args = parser.parse_args()
 
-    print_header("Model", "Checked, s", "Unchecked, s", "Cost")
+    print_header("Model", "Checked, s", "Unchecked, s", "Cost", "Its 95% interval")
     for model in args.models:
         words = ["inference", "--model", model, "--prompt", PROMPT, "--max-tokens", 1]
         commands: list[list[object]] = [
@@ -29,9 +33,13 @@ def main() -> None:
             for program in (DLLAMA, [sys.executable, "-c", _UNCHECKED])
         ]
         measure(commands[0])
-        rounds = [[measure(each)[0] for each in commands] for _ in range(args.repeats)]
-        checked, unchecked = map(statistics.median, zip(*rounds, strict=True))
-        print_row(model, f"{checked:.2f}", f"{unchecked:.2f}", f"{checked / unchecked - 1:+.0%}")
+        orders = islice(cycle((1, -1)), args.repeats)
+        rounds = [[measure(each)[0] for each in commands[::order]][::order] for order in orders]
+        seconds = (f"{statistics.median(each):.2f}" for each in zip(*rounds, strict=True))
+        costs = sorted(checked / unchecked - 1 for checked, unchecked in rounds)
+        outside = max(int((len(costs) - 1 - 1.96 * len(costs) ** 0.5) / 2), 0)  # by the sign test
+        interval = f"{costs[outside]:+.1%} to {costs[-1 - outside]:+.1%}"
+        print_row(model, *seconds, f"{statistics.median(costs):+.1%}", interval)
 
 
 if __name__ == "__main__":
