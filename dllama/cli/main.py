@@ -92,7 +92,7 @@ def _with_model_flag(words: list[str]) -> list[str]:
 def _prepare_process() -> None:
     # NumPy's BLAS would start a spinning thread per core, and no tuned path uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(50_000)  # imports and headers make many objects, and no garbage
+    gc.set_threshold(100_000)  # above a start's imports and headers, which leave no garbage
     start_log()
 
 

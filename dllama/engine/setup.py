@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Protocol
 from dllama.engine.options import Options
 from dllama.errors import UsageError
 from dllama.graph.weight_formats import FORMATS
-from dllama.library.adapter import open_adapter
 from dllama.library.open import open_checkpoint
 from dllama.models.checkpoint import Checkpoint
 from dllama.models.spec import ModelSpec
@@ -31,7 +30,13 @@ def open_model(model: str, options: Options) -> Checkpoint:
         Devices.find(options.devices)
     if options.workers:
         cluster_options(options)
-    adapter = open_adapter(options.lora, options.lora_scale)
+    adapter = None
+    if options.lora is not None:
+        from dllama.library.adapter import open_adapter
+
+        adapter = open_adapter(options.lora, options.lora_scale)
+    elif options.lora_scale is not None:
+        raise UsageError("--lora-scale needs --lora")
     return open_checkpoint(model, options.tokenizer, options.weights_float_type, adapter)
 
 

@@ -11,11 +11,7 @@ from dllama.library.hub import is_repository, locate
 from dllama.library.weights import is_gguf
 
 
-def open_adapter(name: str | None, scale: float | None = None) -> Adapter | None:
-    if name is None:
-        if scale is not None:
-            raise UsageError("--lora-scale needs --lora")
-        return None
+def open_adapter(name: str, scale: float | None = None) -> Adapter:
     if not math.isfinite(scale := 1.0 if scale is None else scale):
         raise UsageError(f"--lora-scale must be a finite number, not {scale}")
     path = _locate(name)

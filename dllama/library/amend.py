@@ -32,8 +32,6 @@ _ENDS = names.EMBEDDING, names.HEAD
 
 
 def amended(checkpoint: Checkpoint, adapter: Adapter | None = None) -> Checkpoint:
-    if adapter is None and all(scales_of(each) is None for each in checkpoint.tensors.values()):
-        return checkpoint
     model = _Model(checkpoint)
     if adapter:
         with blaming(adapter.path):

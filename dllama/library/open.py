@@ -4,18 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dllama.errors import UsageError
 from dllama.families.shared import registry
 from dllama.families.shared.family import Family
 from dllama.formats import ggmf_file, gguf_file, hf_folder, m_header
-from dllama.formats.adapters import Adapter
 from dllama.formats.encoding import weight_kind
 from dllama.formats.gguf_vocabulary import read_vocabulary
 from dllama.formats.mapped import File, MappedFile, blaming
-from dllama.formats.t_file import read_t
-from dllama.library.amend import amended
+from dllama.formats.views import scales_of
 from dllama.library.cache import with_weights_in
 from dllama.library.hub import GgufCheck, display_name, locate
 from dllama.library.stores import in_other_programs
@@ -24,6 +22,9 @@ from dllama.models.checkpoint import TOKENIZER_CURE, Checkpoint
 from dllama.text import build
 from dllama.text.tokenizer import Tokenizer
 from dllama.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from dllama.formats.adapters import Adapter
 
 _FOLDER_MEMBERS = (".safetensors", ".json", ".model")  # naming one of these names its folder
 _FOLDER_CURE = "the folder's tokenizer.json is missing: download it, or name one with --tokenizer"
@@ -42,13 +43,10 @@ def open_checkpoint(
     model: str,
     tokenizer: str | None = None,
     weights_float_type: str | None = None,
-    adapter: Adapter | None = None,
+    adapter: "Adapter | None" = None,
 ) -> Checkpoint:
     """Converts float matrices to `weights_float_type`; with none, only a trainer's."""
-    wanted = weight_kind(weights_float_type) if weights_float_type else None
-    checkpoint, usual = _open(model, tokenizer)
-    wanted = wanted or usual
-    return amended(with_weights_in(checkpoint, wanted) if wanted else checkpoint, adapter)
+    return _stored_and_loaded(model, tokenizer, weights_float_type, adapter, keeps=True)[1]
 
 
 def preview(
@@ -56,9 +54,21 @@ def preview(
 ) -> tuple[Checkpoint, Checkpoint]:
     """As it is stored, and as it would load. Nothing is downloaded or converted."""
     _locate(model, downloads=False)
+    return _stored_and_loaded(model, tokenizer, weights_float_type, None, keeps=False)
+
+
+def _stored_and_loaded(
+    model: str, tokenizer: str | None, kind: str | None, adapter: "Adapter | None", keeps: bool
+) -> tuple[Checkpoint, Checkpoint]:
+    wanted = weight_kind(kind) if kind else None  # first: the model may be a long download
     stored, usual = _open(model, tokenizer)
-    wanted = weight_kind(weights_float_type) if weights_float_type else usual
-    return stored, amended(with_weights_in(stored, wanted, keeps=False) if wanted else stored)
+    wanted = wanted or usual
+    loaded = with_weights_in(stored, wanted, keeps) if wanted else stored
+    if adapter or any(map(scales_of, loaded.tensors.values())):
+        from dllama.library.amend import amended  # few starts need it, and it is slow to import
+
+        loaded = amended(loaded, adapter)
+    return stored, loaded
 
 
 def open_as_stored(model: str, tokenizer: str | None = None) -> Checkpoint:
@@ -160,6 +170,8 @@ def _open_text(name: str) -> _Text:
     elif build.is_lone_tokenizer(path):
         text = _lone_text(path)
     else:
+        from dllama.formats.t_file import read_t
+
         text = _text(read_t(path))
     if text is None:
         cure = f"; {_FOLDER_CURE}" if path.is_dir() else ""

@@ -17,7 +17,6 @@ from dllama.graph.shard import EMPTY, Shard
 from dllama.graph.step import lone_step
 from dllama.models.config import ModelConfig
 from dllama.models.spec import ModelSpec
-from dllama.models.synthetic import random_checkpoint
 from dllama.node import machine
 from dllama.node.devices import Devices
 from dllama.node.loading import load_node
@@ -80,6 +79,8 @@ def measure_speed(devices: Devices, spec: ModelSpec) -> Speed:
 
 @contextmanager
 def loaded(devices: Devices, small: ModelSpec, shard: Shard) -> Iterator[Node]:
+    from dllama.models.synthetic import random_checkpoint  # most starts time nothing
+
     checkpoint = random_checkpoint("probe", small.config, small.formats.__getitem__)
     with closing(devices.open_node(small, shard)) as node:
         load_node(node, checkpoint, lambda _: None)

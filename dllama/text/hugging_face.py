@@ -64,7 +64,9 @@ class _TokenizerJson(msgspec.Struct):
 class Counted:
     """A tokenizer whose sizes are known before it is built, which some commands never need."""
 
-    def __init__(self, own_size: int, size: int, source: Tokenizer | Callable[[], Tokenizer]) -> None:
+    def __init__(
+        self, own_size: int, size: int, source: Tokenizer | Callable[[], Tokenizer]
+    ) -> None:
         self.own_size, self.size = own_size, size  # without and with what the side files add
         self._source = source
 

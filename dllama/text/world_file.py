@@ -17,11 +17,8 @@ _LINE = re.compile(r"""(\d{1,9})[ \t]+(b?)('.+'|".+")[ \t]+(\d{1,9})""")
 _ESCAPE = r"""\\(?:[\\'"tnr]|x[0-9a-fA-F]{2})"""
 _WIDE_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})"
 _BODIES = {
-    (prefix, quote): re.compile(rf"(?:[^\\{quote}{beyond}]|{escapes})+")
-    for prefix, beyond, escapes in [
-        ("b", r"\x80-\U0010ffff", _ESCAPE),
-        ("", "", f"{_ESCAPE}|{_WIDE_ESCAPE}"),
-    ]
+    (prefix, quote): re.compile(rf"(?:[^\\{quote}]|{escapes})+")
+    for prefix, escapes in [("b", _ESCAPE), ("", f"{_ESCAPE}|{_WIDE_ESCAPE}")]
     for quote in "'\""
 }
 
@@ -56,7 +53,7 @@ def _spelling(line: str, token: int) -> bytes:
 
 def _literal_bytes(prefix: str, quoted: str) -> bytes | None:
     body = quoted[1:-1]
-    if not _BODIES[prefix, quoted[0]].fullmatch(body):
+    if not _BODIES[prefix, quoted[0]].fullmatch(body) or (prefix and not body.isascii()):
         return None
     try:
         if "\\" in body:

@@ -1,5 +1,7 @@
 """GGUF and .m files of every kind open as they are."""
 
+import builtins
+import io
 import itertools
 import json
 import random
@@ -16,6 +18,7 @@ from dllama.formats.gguf_file import read_part
 from dllama.formats.mapped import MappedFile, MappedTensor
 from dllama.formats.tensor import Shape
 from dllama.graph.weight_formats import FORMATS
+from dllama.library import open as library_open
 from dllama.library.open import open_checkpoint, open_tokenizer
 from dllama.library.write import write_gguf
 from dllama.models import names
@@ -222,10 +225,27 @@ def test_a_warm_start_imports_nothing_slow():
     open_checkpoint(paths[0])
     script = """if True:
         import sys
-        from dllama.library.open import open_checkpoint
+        from dllama.cli.main import run
         for path in sys.argv[1:]:
-            for tensor in open_checkpoint(path).tensors.values():
-                tensor.read(0, 0, 1)
-        assert not {"gguf", "huggingface_hub", "rich", "jinja2"} & sys.modules.keys()
+            run(["inference", path, "--prompt", "a", "--max-tokens", "1", "--accelerator", "0"])
+        ours = "library.amend", "formats.adapters", "formats.t_file", "models.synthetic"
+        slow = {"gguf", "huggingface_hub", "rich", "jinja2", *(f"dllama.{name}" for name in ours)}
+        assert not (imported := slow & sys.modules.keys()), imported
     """
-    subprocess.run([sys.executable, "-c", script, *paths], check=True)
+    subprocess.run([sys.executable, "-c", script, *paths], check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-2024"])
+def test_a_start_reads_each_of_a_tokenizers_files_once(name, tmp_path, monkeypatch):
+    folder, opened = edited_folder(name, tmp_path), []
+
+    def noting(file, *args, real=io.open, **kwargs):
+        opened.append(str(file))
+        return real(file, *args, **kwargs)
+
+    for module in (io, builtins):
+        monkeypatch.setattr(module, "open", noting)
+    monkeypatch.setattr(library_open, "MappedFile", lambda _: None)  # which reads 64 bytes
+    assert open_checkpoint(str(folder)).tokenizer.encode("a")
+    files = [str(path) for path in folder.glob("tokenizer*")]
+    assert len(files) == 2 and [*map(opened.count, files)] == [1, 1]
