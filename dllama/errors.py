@@ -53,7 +53,7 @@ class ClusterDown(DllamaError):
 
 
 def not_implemented(feature: str) -> UsageError:
-    return UsageError(f"{feature} is not implemented; docs/models.md lists what is")
+    return UsageError(f"{feature} is not implemented; `dllama show --help` lists what is")
 
 
 def reason_for(error: BaseException) -> str:

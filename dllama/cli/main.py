@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from dllama.cli.log import start_log
@@ -30,9 +31,11 @@ COMMANDS = (
     "tune",
     "plan",
     "devices",
+    "doctor",
     "convert",
     "tokenize",
     "keygen",
+    "completion",
 )
 _ALIASES = {"generate": "inference"}
 
@@ -42,10 +45,30 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{one_line(message)}; see `{self.prog} --help`")
 
 
+def command_named(word: str) -> str:
+    if (name := _ALIASES.get(word, word)) not in COMMANDS:
+        raise UsageError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
+    return name
+
+
+def parser_of(name: str) -> argparse.ArgumentParser:
+    command = _module(name)
+    parser = _Parser(f"dllama {name}", description=command.HELP, allow_abbrev=False)
+    command.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--config", metavar="FILE", help="read flags from a TOML file")
+    parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
+    return parser
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"dllama.cli.{name}")
+
+
 def _overview() -> str:
     lines = ["usage: dllama COMMAND [MODEL] [flags]", ""]
     for name in COMMANDS:
-        lines.append(f"  {name:<12}{importlib.import_module(f'dllama.cli.{name}').HELP}")
+        lines.append(f"  {name:<12}{_module(name).HELP}")
     return "\n".join([*lines, "", "`dllama COMMAND --help` lists a command's flags."])
 
 
@@ -58,16 +81,8 @@ def run(arguments: Sequence[str]) -> None:
 
         print(f"dllama {version('dllama')}")
         return
-    name, flags = _ALIASES.get(arguments[0], arguments[0]), list(arguments[1:])
-    if name not in COMMANDS:
-        raise UsageError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
-    command = importlib.import_module(f"dllama.cli.{name}")
-    parser = _Parser(f"dllama {name}", description=command.HELP, allow_abbrev=False)
-    command.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--config", metavar="FILE", help="read flags from a TOML file")
-    parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
-
+    name, flags = command_named(arguments[0]), list(arguments[1:])
+    parser = parser_of(name)
     if "--model" in parser._option_string_actions:
         flags = _with_model_flag(flags)
     finder = _Parser(parser.prog, add_help=False, allow_abbrev=False)
@@ -77,7 +92,7 @@ def run(arguments: Sequence[str]) -> None:
 
         flags = config_flags(config, parser, flags) + flags  # so the command line wins
     accept_spare_flags(name, parser)
-    command.run(parser.parse_args(flags))
+    _module(name).run(parser.parse_args(flags))
 
 
 def _with_model_flag(words: list[str]) -> list[str]:
@@ -99,6 +114,8 @@ def _prepare_process() -> None:
 def main(*command: str) -> NoReturn:
     _prepare_process()
     try:
+        if "_ARGCOMPLETE" in os.environ:  # a Tab in the shell
+            _module("completion").complete()
         run([*command, *sys.argv[1:]])
         sys.stdout.flush()
     except BrokenPipeError:  # as in `dllama ... | head`

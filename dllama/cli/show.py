@@ -2,6 +2,8 @@ import argparse
 
 from dllama.cli import flags, report
 from dllama.engine.setup import model_spec
+from dllama.families.shared import registry
+from dllama.graph.weight_formats import FORMATS
 from dllama.library.local import summarize, values_by_format
 from dllama.library.open import preview
 from dllama.library.sampling_defaults import sampling_defaults
@@ -15,6 +17,12 @@ HELP = "describe a model that is on this machine"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     flags.add_context_flags(parser)
+    families = sorted(family.name for family in registry.families())
+    parser.epilog = (
+        "dllama opens Hugging Face folders of safetensors, little-endian GGUF 2 and 3, .m files, "
+        f"and RWKV's .pth and .bin. Families: {', '.join(families)}. "
+        f"Weight types: {', '.join(FORMATS)}."
+    )
 
 
 def run(args: argparse.Namespace) -> None:

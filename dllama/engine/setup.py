@@ -101,6 +101,11 @@ def cluster_options(options: Options) -> "ClusterOptions":
     )
 
 
+def fitted_alone(spec: ModelSpec, devices: Devices, fixed_context: bool) -> ModelSpec:
+    room, alone = automatic.capacity(devices, spec), Plan("tensor", (1.0,))
+    return fit_context(spec, alone, [room], ["this machine"], fixed_context)
+
+
 @dataclass
 class _ThisMachine:
     checkpoint: Checkpoint
@@ -114,8 +119,7 @@ class _ThisMachine:
         if self.stale:
             self.devices = Devices.find(self.devices.options)
         self.stale = True
-        room, alone = automatic.capacity(self.devices, self.spec), Plan("tensor", (1.0,))
-        spec = fit_context(self.spec, alone, [room], ["this machine"], self.fixed_context)
+        spec = fitted_alone(self.spec, self.devices, self.fixed_context)
         shard = spec.whole
         node = automatic.settle(self.devices, spec, shard).open_node(spec, shard)
         try:

@@ -96,7 +96,7 @@ class _App:
         if methods:
             allowed = " or ".join(dict.fromkeys(methods))
             raise ApiError(405, f"{path[:100]} takes {allowed}", "method_not_allowed")
-        known = "/v1/chat/completions, /v1/completions, /v1/models and others: see docs/server.md"
+        known = "/v1/chat/completions, /v1/completions, /v1/models and others"
         raise ApiError(404, f"there is no {path[:100]}; this server has {known}", "not_found")
 
     def _error_body(self, path: str) -> ErrorBody:

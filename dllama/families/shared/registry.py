@@ -72,7 +72,7 @@ def of_tensors(names: Collection[str]) -> Family:
         raise UsageError("the file holds no tensors: it is truncated or damaged")
     raise UsageError(
         f"no family that opens from such a file has its tensors ({next(iter(names))!r}, ...): "
-        "it is truncated, or a part of a folder; docs/models.md lists what opens"
+        "it is truncated, or a part of a folder; `dllama show --help` lists what opens"
     )
 
 
