@@ -355,9 +355,10 @@ def test_a_key_file(check, tmp_path):
     check(path, use, TEXT)
 
 
-def test_an_ollama_manifest(check, tmp_path, monkeypatch):
+@pytest.mark.parametrize("file", ["manifest", "parameters"])
+def test_an_ollama_models_file(file, check, tmp_path, monkeypatch):
     def use():
-        """A bad manifest is left out, and takes no other with it."""
+        """A model with a bad file is left out, and takes no other with it."""
         try:
             names = {model.name for model in local_models()}
         except DllamaError as error:
@@ -374,9 +375,12 @@ def test_an_ollama_manifest(check, tmp_path, monkeypatch):
         folder.mkdir(parents=True)
     shutil.copyfile(FIXTURES / "qwen3/model.gguf", tmp_path / "blobs/sha256-00")
     layer = {"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:00", "size": 1}
-    for tag in ("latest", "sound"):
-        (manifests / tag).write_text(json.dumps({"schemaVersion": 2, "layers": [layer]}))
-    check(manifests / "latest", use, JSON)
+    own = {"mediaType": "application/vnd.ollama.image.params", "digest": "sha256:01", "size": 1}
+    for tag, layers in (("latest", [layer, own]), ("sound", [layer])):
+        (manifests / tag).write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+    parameters = tmp_path / "blobs/sha256-01"
+    parameters.write_text(json.dumps({"top_k": 20, "repeat_penalty": 1.1, "stop": ["<end>"]}))
+    check(manifests / "latest" if file == "manifest" else parameters, use, JSON)
 
 
 @pytest.mark.parametrize(
