@@ -1,5 +1,6 @@
 """Progress bars on standard error."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -7,10 +8,12 @@ from contextlib import ExitStack, contextmanager
 
 _QUIET_SECONDS = 0.5  # quick work shows no bar, and does not pay for importing one
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that counts finished work. Without a terminal, it ends in one line."""
+    """Yields a function that counts finished work. Without a terminal, it logs one line."""
     started, done = time.monotonic(), 0
     show: Callable[[int], None] | None = None
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -26,8 +29,8 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     with ExitStack() as stack:
         yield advance
     # Not with the bar's library, which would stay in a server's memory after any slow repair.
-    if not on_terminal and sys.stderr and (seconds := time.monotonic() - started) > _QUIET_SECONDS:
-        print(f"{label} took {seconds:.1f} s.", file=sys.stderr)
+    if not on_terminal and (seconds := time.monotonic() - started) > _QUIET_SECONDS:
+        log.info("%s took %.1f s.", label, seconds)
 
 
 @contextmanager

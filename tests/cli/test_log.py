@@ -56,9 +56,10 @@ def test_a_flood_hides_neither_another_error_nor_its_own_return_nor_plain_news()
 
 
 @pytest.mark.parametrize("on_terminal", [False, True])
-def test_slow_work_gets_a_bar_only_on_a_terminal(capsys, monkeypatch, on_terminal):
+def test_slow_work_gets_a_bar_only_on_a_terminal(caplog, monkeypatch, on_terminal):
     """The bar's library would add 3 MiB to a server, at its first slow repair."""
     shown = []
+    caplog.set_level(logging.INFO, "dllama")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", -1)
     monkeypatch.setattr(progress, "_bar", lambda *_: nullcontext(shown.append))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
@@ -66,4 +67,4 @@ def test_slow_work_gets_a_bar_only_on_a_terminal(capsys, monkeypatch, on_termina
         advance(1)
         advance(2)
     assert shown == [1, 3] * on_terminal
-    assert capsys.readouterr().err.startswith("Loading took ") != on_terminal
+    assert ("Loading took " in caplog.text) != on_terminal

@@ -68,7 +68,7 @@ def test_the_right_worker_is_named_and_is_taken_back_under_load(tmp_path, number
         second.process.send_signal(number)
         eventually(lambda: any("New plan" in line for line in log()))
         assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ", line) for line in log())
-        lost, going_on, plan = (line[20:] for line in log())
+        lost, going_on, plan = (line[20:] for line in log() if "Loading took" not in line)
         assert lost.startswith(f"worker {second.address} was lost")
         assert going_on == f"Going on without worker {second.address}."
         assert first.address in plan and second.address not in plan
