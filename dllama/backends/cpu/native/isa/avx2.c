@@ -77,6 +77,14 @@ INLINE void look_up_words(const uint32_t *table, Words indices, Words found[2]) 
     }
 }
 
+// The entry for the first byte of each lane. Indices that are still in memory take fewer steps to reach.
+INLINE Words look_up_stored(const uint32_t *table, const uint8_t *indices) {
+    Words found = (Words)splat_int(table[indices[0]]);
+    UNROLLED for (int lane = 1; lane < LANES; lane++)
+        found = with_lane(found, (Words)splat_int(table[indices[4 * lane]]), lane);
+    return found;
+}
+
 INLINE Words high_products(Words shorts, uint16_t factor) {
     return (Words)_mm256_mulhi_epu16((__m256i)shorts, _mm256_set1_epi16(factor));
 }

@@ -26,42 +26,45 @@ INLINE Words index_pair(Format format, Words low, HighBits high, int first, int 
 }
 
 // `codes` has eight for positive levels, and then eight for negative ones.
-INLINE void put_signed(Octets octets, uint32_t level_mask, Words signs, Words codes, int panel, Expanded *out) {
+INLINE void put_signed(Octets octets, Words signs, Words codes, int panel, Expanded *out) {
     UNROLLED for (int n = 0; n < 4; n++) {
-        Words both = with_bits(octets.of[n] & level_mask * 0x11111111u, signs << (3 - n), 0x88888888u);
+        Words both = with_bits(octets.of[n], signs << (3 - n), 0x88888888u);
         UNROLLED for (int k = 0; k < 2; k++) out->codes[2 * n + k][panel] = look_up(codes, fields(both, 4 * k, 4, 0));
     }
 }
 
+// put_flagged takes ranks of two bits. `codes` has four for those whose flag is clear, and then four more.
 #ifdef WIDE_GRIDS
 #include "../wide_grid_table.h"
 
-// The grid rows of the four indices in `low`.
-INLINE Octets grid_rows(Format format, Words low, HighBits high, int first) {
-    Words even[2], odd[2];
+// The grid rows of the four indices whose low bytes are word `at`.
+INLINE Octets grid_rows(Format format, Block b, int at, HighBits high, int first) {
+    if (LAYOUTS[format].grid_rows == 256) {
+        Octets rows;
+        UNROLLED for (int n = 0; n < 4; n++) rows.of[n] = look_up_stored(GRIDS[format], b.words + at * STRIP * 4 + n);
+        return rows;
+    }
+    Words low = word(b, at), even[2], odd[2];
     look_up_words(GRIDS[format], index_pair(format, low, high, first, 0), even);
     look_up_words(GRIDS[format], index_pair(format, low, high, first, 1), odd);
     return (Octets){{even[0], odd[0], even[1], odd[1]}};
 }
 
-INLINE Octets rows_of_eight(Format format, Words low, HighBits high) { return grid_rows(format, low, high, 0); }
+INLINE Octets rows_of_eight(Format format, Block b, int at, HighBits high) { return grid_rows(format, b, at, high, 0); }
 
 INLINE Octets rows_of_four(Format format, Block b, int slice, HighBits high) {
     Octets octets;
     UNROLLED for (int side = 0; side < 2; side++) {
-        Octets rows = grid_rows(format, word(b, 2 * slice + side), high, 4 * side);
+        Octets rows = grid_rows(format, b, 2 * slice + side, high, 4 * side);
         UNROLLED for (int n = 0; n < 2; n++) octets.of[2 * side + n] = rows.of[2 * n] | rows.of[2 * n + 1] << 4;
     }
     return octets;
 }
 
-// With the sign in bit 2, no byte has its top bit set, and x86's look-up passes over the three below that.
-INLINE void put_iq2(Octets octets, Words signs, int panel, Expanded *out) {
-    Words codes = TABLE(51, 68, 86, 0, 35, 18, 0);
-    UNROLLED for (int n = 0; n < 4; n++) {
-        Words both = with_bits(octets.of[n], n < 3 ? signs << (2 - n) : signs >> 1, 0x44444444u);
-        UNROLLED for (int k = 0; k < 2; k++) out->codes[2 * n + k][panel] = look_up(codes, both >> 4 * k);
-    }
+// With the flag in bit 2, no byte has its top bit set, and x86's look-up passes over the three below that.
+INLINE void put_flagged(Words octet, Words flags, Words codes, int n, int panel, Expanded *out) {
+    Words both = with_bits(octet, flags, 0x44444444u);
+    UNROLLED for (int k = 0; k < 2; k++) out->codes[2 * n + k][panel] = look_up(codes, both >> 4 * k);
 }
 
 #else
@@ -72,10 +75,10 @@ INLINE Words grid_pair(Format format, Words low, HighBits high, int first, int o
 }
 
 // From grid rows of eight 2-bit levels. The top two bits of each nibble are left as they fall.
-INLINE Octets rows_of_eight(Format format, Words low, HighBits high) {
+INLINE Octets rows_of_eight(Format format, Block b, int at, HighBits high) {
     Octets octets;
     UNROLLED for (int odd = 0; odd < 2; odd++) {
-        Words pair = grid_pair(format, low, high, 0, odd);
+        Words pair = grid_pair(format, word(b, at), high, 0, odd);
         octets.of[odd] = join_shorts(pair, pair << 14);
         octets.of[odd + 2] = join_shorts(pair >> 16, pair >> 2);
     }
@@ -96,8 +99,9 @@ INLINE Octets rows_of_four(Format format, Block b, int slice, HighBits high) {
     return octets;
 }
 
-INLINE void put_iq2(Octets octets, Words signs, int panel, Expanded *out) {
-    put_signed(octets, 3, signs, TABLE(51, 68, 86, 0, 0, 0, 0, 0, 35, 18, 0), panel, out);
+INLINE void put_flagged(Words octet, Words flags, Words codes, int n, int panel, Expanded *out) {
+    Words both = with_bits(octet & 0x33333333u, flags, 0x44444444u);
+    UNROLLED for (int k = 0; k < 2; k++) out->codes[2 * n + k][panel] = look_up(codes, fields(both, 4 * k, 4, 0));
 }
 #endif
 
@@ -111,8 +115,12 @@ INLINE Words with_last_signs(Words signs) {
 
 // IQ1 adds 1/8 to an octet's values, or takes it off where `lowered` is all ones. Codes count eighths.
 INLINE void put_shifted(Words octet, Ints lowered, int n, int panel, Expanded *out) {
+#ifdef WIDE_GRIDS
+    put_flagged(octet, (Words)lowered, TABLE(2, 10, 18, 0, 0, 8, 16), n, panel, out);
+#else
     UNROLLED for (int k = 0; k < 2; k++)
         out->codes[2 * n + k][panel] = fields(octet, 4 * k, 2, 3) | (~(Words)lowered & 0x02020202);
+#endif
 }
 
 INLINE Ints bit_as_mask(Words bits, int bit) { return (Ints)(bits << (31 - bit)) >> 31; }
@@ -127,7 +135,7 @@ INLINE Floats odd_multiple(Floats unit, Words number) { return unit * to_floats(
 
 INLINE void expand_iq1_s(Block b, int slice, int panel, Expanded *out) {
     Words high = slice_field(b, 8, 16, slice);
-    Octets octets = rows_of_eight(IQ1_S, word(b, slice), (HighBits){high & 0xffff, 3});
+    Octets octets = rows_of_eight(IQ1_S, b, slice, (HighBits){high & 0xffff, 3});
     UNROLLED for (int n = 0; n < 4; n++) put_shifted(octets.of[n], bit_as_mask(high, 15), n, panel, out);
     out->groups[0].scale[panel] = odd_multiple(half(b, 0) * 0.125f, high >> 12 & 7);
 }
@@ -135,7 +143,7 @@ INLINE void expand_iq1_s(Block b, int slice, int panel, Expanded *out) {
 // Repacking has gathered the scale's four nibbles in half 0, and left six bits a slice in the other three.
 INLINE void expand_iq1_m(Block b, int slice, int panel, Expanded *out) {
     Words high = slice_field(b, 8, 16, slice);
-    Octets octets = rows_of_eight(IQ1_M, word(b, slice), (HighBits){high & 0xffff, 4});
+    Octets octets = rows_of_eight(IQ1_M, b, slice, (HighBits){high & 0xffff, 4});
     UNROLLED for (int n = 0; n < 4; n++) put_shifted(octets.of[n], bit_as_mask(high, 4 * n + 3), n, panel, out);
     Words factors = (shorts(b, 1 + slice / 4) | shorts(b, 2 + slice / 4) << 16) >> (slice * 6 - slice / 4 * 16);
     UNROLLED for (int group = 0; group < 2; group++)
@@ -145,9 +153,12 @@ INLINE void expand_iq1_m(Block b, int slice, int panel, Expanded *out) {
 // Repacking has laid out IQ2_XS as IQ2_XXS is, with the indices' ninth bits in place of the scale.
 INLINE void expand_iq2(Format format, Block b, int slice, int panel, Expanded *out) {
     const bool is_large = format == IQ2_S;
-    Words low = word(b, is_large ? slice : 2 * slice), signs = word(b, is_large ? 8 + slice : 2 * slice + 1);
+    Words signs = word(b, is_large ? 8 + slice : 2 * slice + 1);
     HighBits high = is_large ? (HighBits){slice_field(b, 16, 8, slice) & 0xff, 2} : (HighBits){signs >> 28, 1};
-    put_iq2(rows_of_eight(format, low, high), is_large ? signs : with_last_signs(signs), panel, out);
+    Octets octets = rows_of_eight(format, b, is_large ? slice : 2 * slice, high);
+    Words all = is_large ? signs : with_last_signs(signs), codes = TABLE(51, 68, 86, 0, 35, 18, 0);
+    UNROLLED for (int n = 0; n < 4; n++)
+        put_flagged(octets.of[n], n < 3 ? all << (2 - n) : all >> 1, codes, n, panel, out);
     Words factors = format == IQ2_XXS ? signs >> 28 : slice_field(b, is_large ? 18 : 16, 8, slice);
     UNROLLED for (int group = 0; group < SLICE / LAYOUTS[format].group; group++)
         out->groups[group].scale[panel] = odd_multiple(half(b, 0) * 0.125f, factors >> 4 * group & 15);
@@ -156,14 +167,14 @@ INLINE void expand_iq2(Format format, Block b, int slice, int panel, Expanded *o
 INLINE void expand_iq3_xxs(Block b, int slice, int panel, Expanded *out) {
     Words signs = word(b, 16 + slice);
     Words codes = TABLE(66, 74, 82, 90, 98, 106, 114, 124, 58, 50, 42, 34, 26, 18, 10, 0);
-    put_signed(rows_of_four(IQ3_XXS, b, slice, (HighBits){0}), 15, with_last_signs(signs), codes, panel, out);
+    put_signed(rows_of_four(IQ3_XXS, b, slice, (HighBits){0}), with_last_signs(signs), codes, panel, out);
     out->groups[0].scale[panel] = odd_multiple(half(b, 0) * 0.25f, signs >> 28);
 }
 
 INLINE void expand_iq3_s(Block b, int slice, int panel, Expanded *out) {
     HighBits high = {slice_field(b, 16, 8, slice) & 0xff, 1};
     Words codes = TABLE(16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0);
-    put_signed(rows_of_four(IQ3_S, b, slice, high), 15, word(b, 18 + slice), codes, panel, out);
+    put_signed(rows_of_four(IQ3_S, b, slice, high), word(b, 18 + slice), codes, panel, out);
     out->groups[0].scale[panel] = odd_multiple(half(b, 0), slice_field(b, 26, 4, slice) & 15);
 }
 

@@ -142,13 +142,16 @@ INLINE Unpacked unpack_nvfp4(Block b, int slice, int j) {
     return (Unpacked){.codes = fp4_codes(indices), .scale = halved_ue4m3(word(b, 0) >> 8 * group)};
 }
 
-// Each byte times 3^power, modulo 256. Its leading digit in base 3 is then that code.
+// Each byte times 3^power, modulo 256. Its leading digit in base 3 is then that code. Digits are found
+// in twos, so that a lone token's unrolled slices share the products.
 INLINE Words ternary_digits(Words bytes, int power) {
-    static const uint16_t powers[] = {1, 3, 9, 27, 81};
-    uint16_t factor = powers[power];
+    static const uint16_t powers[] = {1, 1, 9, 9, 81};
+    uint16_t factor = powers[power], base = power < 4 ? 9 : 3;
     Words even = (Words)((UnsignedShorts)bytes * (uint16_t)(factor << 8));
     Words odd = (Words)((UnsignedShorts)(bytes & 0xff00ff00) * factor);
-    return high_products(even, 3) | (high_products(odd, 3 << 8) & 0xff00ff00);
+    Words leading = high_products(even, base) | (high_products(odd, base << 8) & 0xff00ff00);
+    if (power == 4) return leading;
+    return look_up(power % 2 ? TABLE(0, 1, 2, 0, 1, 2, 0, 1, 2) : TABLE(0, 0, 0, 1, 1, 1, 2, 2, 2), leading);
 }
 
 // Bytes of five codes: 32 of them, then 16, and then four bytes of four codes.
