@@ -69,7 +69,7 @@ class Conversations:
         elif isinstance(ending, Prefill):
             turns[-1]["content"] += END_MARK
             edit = cut_at_mark
-        tools = [_tool(function) for function in functions]
+        tools = [_tool(function, self.calls) for function in functions]
         if not self.format.calls:
             turns = _results_as_text([_calls_as_text(turn, HERMES) for turn in turns])
         elif any(turn["tool_calls"] for turn in turns):
@@ -224,13 +224,23 @@ def _short_id(call_id: str | None) -> str:
     return hashlib.sha256((call_id or "").encode()).hexdigest()[:9]
 
 
-def _tool(function: Function) -> Turn:
+def _tool(function: Function, shape: CallFormat) -> Turn:
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    if shape.text_defaults and isinstance(listed := parameters.get("properties"), dict):
+        parameters = parameters | {"properties": {k: _with_text_default(listed[k]) for k in listed}}
     described = {
         "name": function.name,
         "description": function.description or "",
-        "parameters": function.parameters or {"type": "object", "properties": {}},
+        "parameters": parameters,
     }
     return {"type": "function", "function": described}
+
+
+def _with_text_default(schema: object) -> object:
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    has_options = schema.get("enum") or schema.get("oneOf")
+    return schema | {"default": _json(schema["default"])} if has_options else schema
 
 
 def _calls_as_text(turn: Turn, shape: CallFormat) -> Turn:

@@ -114,8 +114,10 @@ def _one_message(
         opener = f"({' | '.join(map(literal, calls.format.openers))})"
         first = f"TEXT | {rules.lazy(f'(TEXT & ~({opening} TEXT)) {opener}')} opened"
         later = f"TEXT | {rules.lazy(f'TEXT {opener}')} opened"
-    thought = rules.lazy(f"{'' if reasoning == 'open' else opening} TEXT {literal(marks.closer)}")
-    reasoned = f"{thought} SPACE? ({later})"
+    thought = "TEXT" if reasoning == "open" else f"{opening} TEXT"
+    reasoned = f"{rules.lazy(f'{thought} {literal(marks.closer)}')} SPACE? ({later})"
+    for ender in calls.format.thought_enders if calls else ():
+        reasoned += f" | {rules.lazy(f'{thought} {literal(ender)}')} opened"
     return {"none": later, "optional": f"{first} | {reasoned}", "open": reasoned}[reasoning]
 
 

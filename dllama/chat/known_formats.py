@@ -48,6 +48,7 @@ MISTRAL_NAMED = CallFormat(
     openers=("[TOOL_CALLS]",),
     head=(NAME, maybe("[CALL_ID]", _MISTRAL_ID), "[ARGS]"),
     separator=("[TOOL_CALLS]",),
+    cuts_thought=True,
 )
 NEMOTRON_2 = replace(
     MISTRAL, openers=("<TOOLCALL>",), object_end=("}",), closer=("]", _GAP, "</TOOLCALL>")
@@ -59,6 +60,7 @@ QWEN_XML = CallFormat(
     tail=(_LINE, "</function>", _LINE, "</tool_call>"),
     separator=(_NEXT_LINE, "<tool_call>"),
     closer=(_GAP,),  # Nemotron 3 ends with a line break, which must not commit it to another call
+    cuts_thought=True,
 )
 GLM = CallFormat(
     openers=("<tool_call>",),
@@ -86,6 +88,7 @@ KIMI_K2 = CallFormat(
     ),
     tail=(_GAP, "<|tool_call_end|>"),
     closer=(_GAP, "<|tool_calls_section_end|>"),
+    cuts_thought=True,
     call_id="functions.{name}:{index}",
 )
 DEEPSEEK_V31 = CallFormat(
@@ -108,6 +111,7 @@ GEMMA4 = CallFormat(
     arguments=QuotedArguments('<|"|>'),
     tail=("<tool_call|>",),
     separator=(_GAP, "<|tool_call>"),
+    cuts_thought=True,
     ends=("<turn|>", "<|tool_response>"),
     text_beside=False,
 )
@@ -129,6 +133,7 @@ HARMONY = ReplyFormat(
         ends=("<|return|>", "<|call|>"),
         turns="each with its result",
         text_beside=False,
+        text_defaults=True,
     ),
     Thinking("<|channel|>analysis<|message|>", "<|end|>", given_as="thinking"),
     Channels(

@@ -96,9 +96,13 @@ class ReplyParser:
         return bool(self._emit_until("content", [closer], trim=False)) and self._go(self._header)
 
     def _reasoning(self) -> bool:
-        if not self._emit_until("reasoning", [self._marks.closer]):
+        enders = self._offer.format.thought_enders if self._offer else ()
+        if not (end := self._emit_until("reasoning", [self._marks.closer, *enders])):
             return False
         self._skips_space = True
+        if end in enders:
+            self._opening = end
+            return self._go(self._head)
         return self._go(self._header if self._channels else self._answer)
 
     def _answer(self) -> bool:

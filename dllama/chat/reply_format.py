@@ -97,6 +97,7 @@ class CallFormat:
     separator: Spelling | None = ()  # None: a reply ends with its first call
     closer: Spelling = ()
     whole_reply: bool = False  # a call is known by its head alone, at the start of the answer
+    cuts_thought: bool = False  # its models may call without having closed their reasoning
     ends: tuple[str, ...] = ()  # tokens that end a reply, though a file may not declare them
 
     # What the template wants of earlier calls.
@@ -105,6 +106,11 @@ class CallFormat:
     text_beside: bool = True  # False: text that came with calls must be given as reasoning
     prefers_null: bool = False  # as the content of a turn that only calls
     thinking_switch: str | None = None  # its own name for enable_thinking
+    text_defaults: bool = False  # it fails on any other default of an enum or a oneOf
+
+    @property
+    def thought_enders(self) -> tuple[str, ...]:
+        return self.openers[: self.cuts_thought]
 
     @property
     def texts(self) -> tuple[str, ...]:

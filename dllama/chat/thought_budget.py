@@ -1,6 +1,6 @@
 """Ends a reply's reasoning after so many tokens, so that there is room for the answer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +17,18 @@ class ThoughtBudget:
         self,
         budget: int,
         marks: Thinking,
+        enders: Sequence[str],
         is_open: bool,
         tokenizer: Tokenizer,
         closer_pieces: Mapping[int, bytes],
         size: int,
         grammar: GrammarConstraint | None,
     ) -> None:
+        """`enders` begin a call, and end the reasoning as its closer does."""
         self._left, self._size, self._grammar = budget, size, grammar
         self._spelling = tokenizer.vocabulary.spelling
         self._opener, self._closer = marks.opener.encode(), marks.closer.encode()
+        self._ends = [self._closer, *(ender.encode() for ender in enders)]
         self._pieces = closer_pieces
         self._text = self._opener if is_open else b""  # its start, and its latest bytes
         self._over = False
@@ -52,8 +55,8 @@ class ThoughtBudget:
             self._left -= 1
             text = (self._text + self._spelling(token)).lstrip()
             start, rest = text[: len(self._opener)], text[len(self._opener) :]
-            self._over = not self._opener.startswith(start) or self._closer in rest
-            self._text = start + rest[-len(self._closer) :]
+            self._over = not self._opener.startswith(start) or any(e in rest for e in self._ends)
+            self._text = start + rest[-max(map(len, self._ends)) :]
 
     def _closing(self) -> list[int]:
         """The tokens of which one must come now, if any. The model may have begun the closer."""

@@ -104,7 +104,8 @@ class Intake:
             with locating_faults(generation.format, calls):
                 request.constraint = held = self._held(grammar, markers, tokens.ends, begun)
             if chat.thought_budget is not None and reasoning != "none":
-                request.constraint = self._budget(chat.thought_budget, reasoning == "open", held)
+                is_open = reasoning == "open"
+                request.constraint = self._budget(chat.thought_budget, is_open, calls, held)
             stream = tokens.marked_stream(stops, with_calls=bool(calls), at_start=not prefill)
             parser = ReplyParser(reply_format, reasoning, calls, begun=bool(prefill))
             choices.append(Choice(number, request, stream, parser, answer_stops=answer_stops))
@@ -164,12 +165,15 @@ class Intake:
     ) -> "GrammarConstraint | None":
         return self._guidance(markers, ends).constraint(grammar, begun) if grammar else None
 
-    def _budget(self, tokens: int, is_open: bool, held: "GrammarConstraint | None") -> Constraint:
+    def _budget(
+        self, tokens: int, is_open: bool, calls: Calls | None, held: "GrammarConstraint | None"
+    ) -> Constraint:
         from dllama.chat.thought_budget import ThoughtBudget
 
         marks, size = self._templated.format.marks, self._engine.checkpoint.choosable
         pieces = self._templated.tokens.closer_pieces
-        return ThoughtBudget(tokens, marks, is_open, self._tokenizer, pieces, size, held)
+        enders = calls.format.thought_enders if calls else ()
+        return ThoughtBudget(tokens, marks, enders, is_open, self._tokenizer, pieces, size, held)
 
     def _guidance(self, markers: Mapping[int, str], ends: frozenset[int]) -> "Guidance":
         """Made on first use, since it indexes the whole vocabulary."""

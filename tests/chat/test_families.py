@@ -119,6 +119,15 @@ def test_calls_as_the_template_writes_them_are_allowed_and_parsed(name, tool_cho
     assert max(map(len, parts[:20])) < len(ARGUMENTS["code"]) < len(parts)  # the string streamed
 
 
+def test_a_default_of_any_type_reaches_the_prompt(name):
+    numbers = {"enum": [1, 7351], "default": 7351}
+    either = {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None}
+    tool = {"name": "f", "parameters": {"properties": {"level": numbers, "either": either}}}
+    text = spelled(name, prompt(name, history([])[:1], [{"function": tool}]))
+    assert "level" in text and "either" in text
+    assert name != "gpt-oss" or ("// default: 7351," in text and "// default: null" in text)
+
+
 @pytest.mark.slow
 def test_a_call_that_is_cut_short_never_looks_whole(name):
     script = FAMILIES[name].thought + as_the_template_writes(name, CALLS[:1] * 2)

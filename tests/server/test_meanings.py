@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from dllama.chat import guidance
-from dllama.chat.messages import Message, ResponseFormat
+from dllama.chat.messages import Function, Message, ResponseFormat
 from dllama.engine.sampling import Sampling
 from dllama.errors import DllamaError, InvalidField, UsageError
 from dllama.server.events import Outcome
@@ -247,3 +247,27 @@ def test_reasoning_is_closed_when_its_budget_is_spent(name, wanted):
         assert (outcome(budget).reasoning, outcome(budget).content) == ("aaaa", "{}")
     with pytest.raises(Refused):
         outcome(needed - 1)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma-4", "kimi-k2", "mistral3"])
+def test_a_call_may_end_the_reasoning_and_is_then_past_its_budget(name):
+    family, tokenizer, code = FAMILIES[name], tokenizer_of(name), "print('a long line')"
+    thought = family.thought.partition("Hm.")[0] + "Hm.\n"
+    tool = Function("f", parameters={"properties": {"code": {"type": "string"}}})
+    budget = len(tokenizer.encode(thought + family.calls.openers[0]))
+
+    def outcome(called, tool_choice):
+        engine = ScriptedEngine(tokenizer, thought + family.calls.write([(called, {"code": code})]))
+        fields = {"tools": [tool], "tool_choice": tool_choice, "thought_budget": budget}
+        chat = Chat([Message("user", "Go")], thinks=True, **fields)
+        intake = Intake(engine, conversations_of(name), Sampling(), None, False)
+        (choice,) = intake.prepare(Generation(model=name, prompt=chat), name).choices
+        list(engine.tokens(choice.request))
+        return Outcome(choice.read())
+
+    for tool_choice in ("auto", "required"):
+        result = outcome("f", tool_choice)
+        assert (result.reasoning, result.content) == ("Hm.", "")
+        assert [(c.name, json.loads(c.arguments)) for c in result.calls] == [("f", {"code": code})]
+        with pytest.raises(Refused):
+            outcome("g", tool_choice)
