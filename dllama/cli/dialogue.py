@@ -135,8 +135,13 @@ class Dialogue:
             if not value.isdecimal():
                 raise UsageError("max-tokens takes a whole number")
             self._settings[name] = int(value)
+        elif name == "ignore_eos":
+            if value.lower() not in ("true", "false"):
+                raise UsageError("ignore-eos takes true or false")
+            self._settings[name] = value.lower() == "true"
         else:
-            self._settings[name] = getattr(checked({name: value}, Sampling), name)
+            setting = checked({name: value}, Sampling, from_text=True)
+            self._settings[name] = getattr(setting, name)
 
     def _trim(self, _: str) -> None:
         turns = self._of_role("user")

@@ -42,6 +42,8 @@ _ALIASES = {"generate": "inference"}
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.endswith("required: --model"):
+            message = "name a model, as the first argument or with --model or -m"
         raise UsageError(f"{one_line(message)}; see `{self.prog} --help`")
 
 

@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from numbers import Real
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from dllama.engine.interrupts import whole_step
 from dllama.engine.options import Options
@@ -333,7 +334,9 @@ class Engine:
 
 def _is_count(value: object) -> bool:
     """Infinity is one, and stands for no limit."""
-    return isinstance(value, Real) and float(value) >= 0 and not float(value) % 1 > 0
+    return isinstance(value, int | float | np.integer | np.floating) and bool(
+        value >= 0 and not value % 1 > 0
+    )
 
 
 def check_prompt(tokens: Sequence[int], context: int) -> None:

@@ -64,7 +64,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         )
 
 
-def checked(values: Mapping[str, Any], kind: type[T]) -> T:
+def checked(values: Mapping[str, Any], kind: type[T], from_text: bool = False) -> T:
     """Keyword arguments as a validated struct. None stands for the default."""
     given = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -72,7 +72,7 @@ def checked(values: Mapping[str, Any], kind: type[T]) -> T:
         if value is not None
     }
     try:
-        return msgspec.convert(given, kind)
+        return msgspec.convert(given, kind, strict=not from_text)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).partition(" - at `$.")
         name = name.rstrip("`")

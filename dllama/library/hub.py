@@ -57,7 +57,9 @@ def locate(
             raise UsageError(f"{name} is not on this machine; `dllama pull` downloads it")
         if pick or plain != name.strip() or is_repository(name):
             return _download(repo, match["pick"], weights, check_gguf)
-    raise UsageError(f"{name}: no such file or folder")
+    is_name = "/" not in name and (":" in name or "." not in name)  # as Ollama's are
+    cure = "; `dllama list` shows the models here, and owner/name gets one from Hugging Face"
+    raise UsageError(f"{name}: no such file or folder{cure * is_name}")
 
 
 def plain_name(name: str) -> str:

@@ -50,6 +50,10 @@ def test_missing_file(name, tmp_path, monkeypatch):
     assert refusal(name) == f"{name}: no such file or folder"
 
 
+def test_an_unknown_name_of_ollamas_kind_says_where_names_come_from():
+    assert "`dllama list`" in refusal("absent3.2:1b")
+
+
 def test_what_is_no_model(tmp_path):
     (tmp_path / "notes.txt").write_text("These are some notes about a model, and not the model.")
     assert "not a model" in refusal(tmp_path / "notes.txt")
