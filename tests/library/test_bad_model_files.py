@@ -61,7 +61,7 @@ def test_what_is_no_model(tmp_path):
     assert "config.json" in refusal(tmp_path)
     assert "empty" in refusal("")
     assert "regular file" in refusal(os.devnull)
-    assert "f32, f16, q80 or q40" in refusal(FIXTURES / "llama/hf", None, "q4")
+    assert "one of f32, f16, q80, q40, q4_k_m" in refusal(FIXTURES / "llama/hf", None, "q4")
 
 
 def test_a_folder_of_ggufs_names_them(llama):
