@@ -70,6 +70,8 @@ def print_summary(name: str, runner: "Runner") -> None:
 
 
 def print_usage(usage: dict[str, "Usage"], stages: int) -> None:
+    from dllama.node.runner import bottleneck
+
     rows = [
         [node, f"computing {used.compute_seconds:.2f} s", f"waiting {used.wait_seconds:.2f} s"]
         + [f"sent {format_size(used.bytes_sent)}", f"received {format_size(used.bytes_received)}"]
@@ -79,12 +81,3 @@ def print_usage(usage: dict[str, "Usage"], stages: int) -> None:
     note(aligned(rows, "  "))
     if len(usage) > 1:
         note(f"  bottleneck: {bottleneck(usage, stages)}")
-
-
-def bottleneck(usage: dict[str, "Usage"], stages: int) -> str:
-    """The busiest node, unless most of the time passed with no node computing."""
-    busiest = max(usage, key=lambda node: usage[node].compute_seconds)
-    elapsed = max(used.compute_seconds + used.wait_seconds for used in usage.values())
-    times = [used.compute_seconds for used in usage.values()]
-    computing = sum(times) if stages > 1 else max(times)
-    return busiest if computing > elapsed / 2 else "the network"

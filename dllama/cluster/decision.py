@@ -13,6 +13,7 @@ from dllama.errors import UsageError
 from dllama.graph.shard import Shard
 from dllama.models.decoder import stored_key
 from dllama.models.spec import ModelSpec
+from dllama.node.layout import Memory
 from dllama.node.runner import ROOT
 from dllama.plan.choose import Plan, Planner, fit_context, least_wanted
 from dllama.plan.costs import Costs, total
@@ -34,6 +35,11 @@ class Decision:
     def held(self) -> dict[str, Shard]:
         pairs = zip(self.names, self.shards, strict=True)
         return {name: shard for name, shard in pairs if not shard.is_empty}
+
+    @property
+    def memory(self) -> dict[str, Memory]:
+        nodes = zip(self.names, self.shards, self.offers, strict=True)
+        return {name: Memory.of(self.spec, shard, offer.capacity) for name, shard, offer in nodes}
 
 
 class _Wish(NamedTuple):

@@ -24,6 +24,7 @@ from dllama.models.checkpoint import Checkpoint
 from dllama.models.spec import ModelSpec
 from dllama.node.devices import Devices
 from dllama.node.health import Health
+from dllama.node.layout import Layout
 from dllama.node.runner import Runner
 from dllama.plan.options import format_size
 
@@ -168,6 +169,7 @@ class Formation:
         same = last is not None and last.held == decision.held
         root.has_state = self._intact and same and root.kept == set(decision.held)
         self._decider.loaded(decision)
+        self.health.layout = Layout(decision.memory, self._surveyor.links, root.round_trips)
         self._roster.formed(decision.held)
         self._tell_plan(decision, root)
         self._last, self._strict = decision, False

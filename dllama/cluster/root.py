@@ -56,6 +56,7 @@ class Root:
         self._ahead = 0 if self._reduces else self.stages
         self.node: Node | None = None
         self.holdings: dict[str, list[Holding]] = {}
+        self.round_trips: dict[str, float] = {}  # in seconds, as `usage` last found them
         self.weight_bytes_sent = 0
         self.kept: set[str] = set()  # the nodes that did not have to load
         self.has_state = False
@@ -152,9 +153,7 @@ class Root:
         try:
             if not self.loss:
                 self.collect()
-                mesh.send(self._workers, m.GetUsage())
-                for rank in self._workers:
-                    nodes[self._name(rank)] = mesh.receive(rank, m.Used).usage
+                nodes |= self._ask_for_usage()
         except WorkerLost as loss:  # statistics are not worth a recovery: the next step has it
             self.loss = loss
         return {
@@ -171,6 +170,19 @@ class Root:
 
     def _name(self, rank: int) -> str:
         return self._mesh.addresses[rank - 1]
+
+    def _ask_for_usage(self) -> dict[str, Usage]:
+        """Takes the answers as they come, and so times each link for nothing."""
+        answers: dict[int, Usage] = {}
+        asked = time.perf_counter()
+        self._mesh.send(self._workers, m.GetUsage())
+        while due := [rank for rank in self._workers if rank not in answers]:
+            rank, answer = self._mesh.receive_any(*due)
+            if not isinstance(answer, m.Used):
+                raise self._mesh.blame(rank, f"{type(answer).__name__} came where Used was due")
+            answers[rank] = answer.usage
+            self.round_trips[self._name(rank)] = time.perf_counter() - asked
+        return {self._name(rank): answers[rank] for rank in self._workers}
 
     def _assign(self, fingerprint: str) -> None:
         leaders = [ROOT_RANK, *(group[0] for group in self._groups), ROOT_RANK]

@@ -27,6 +27,10 @@ class Surveyor:
         self._speeds: dict[str, tuple[Speed, float]] = {}  # and stalls
         self._links: dict[frozenset[str], Link] = {}
 
+    @property
+    def links(self) -> dict[frozenset[str], Link]:
+        return dict(self._links)
+
     def forget(self, name: str) -> None:
         """It may come back on another link, or with other devices."""
         self._speeds.pop(name, None)

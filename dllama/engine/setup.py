@@ -12,8 +12,9 @@ from dllama.models.spec import ModelSpec
 from dllama.node import automatic, machine
 from dllama.node.devices import Devices
 from dllama.node.health import Health
+from dllama.node.layout import Layout, Memory
 from dllama.node.loading import load_node
-from dllama.node.runner import LocalRunner, Runner
+from dllama.node.runner import ROOT, LocalRunner, Runner
 from dllama.plan.choose import Plan, fit_context
 from dllama.plan.options import parse_shares
 from dllama.progress import progress
@@ -120,7 +121,7 @@ class _ThisMachine:
             self.devices = Devices.find(self.devices.options)
         self.stale = True
         spec = fitted_alone(self.spec, self.devices, self.fixed_context)
-        shard = spec.whole
+        shard, room = spec.whole, automatic.capacity(self.devices, self.spec)
         node = automatic.settle(self.devices, spec, shard).open_node(spec, shard)
         try:
             with progress("Loading", node.weight_bytes) as advance:
@@ -128,6 +129,7 @@ class _ThisMachine:
         except BaseException:
             node.close()
             raise
+        self.health.layout = Layout({ROOT: Memory.of(spec, shard, room)})
         return LocalRunner(spec, node)
 
     def retire(self, runner: Runner, cause: BaseException | None) -> None:

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from dllama.node.layout import Layout
+
 log = logging.getLogger(__name__)
 _EVENTS = 20
 # Joining: it answers, and the cluster is being formed with it. Waiting: that could not be done.
@@ -24,6 +26,7 @@ class Health:
     def __init__(self) -> None:
         self.workers: Mapping[str, WorkerStatus] = {}
         self.trouble: str | None = None  # what else keeps the model from running: a shortfall
+        self.layout = Layout()
         self.events: deque[tuple[float, str]] = deque(maxlen=_EVENTS)
 
     def tell(self, text: str, level: int = logging.WARNING) -> None:

@@ -1,5 +1,6 @@
 """What the engine steps: this machine alone, or (in `cluster`) a root with its workers."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -24,6 +25,15 @@ class Usage(Struct, frozen=True):
     bytes_sent: int = 0
     bytes_received: int = 0
     resident_bytes: int = 0
+
+
+def bottleneck(usage: Mapping[str, Usage], stages: int) -> str:
+    """The busiest node, unless most of the time passed with no node computing."""
+    busiest = max(usage, key=lambda node: usage[node].compute_seconds)
+    elapsed = max(used.compute_seconds + used.wait_seconds for used in usage.values())
+    times = [used.compute_seconds for used in usage.values()]
+    computing = sum(times) if stages > 1 else max(times)
+    return busiest if computing > elapsed / 2 else "the network"
 
 
 class Runner(Protocol):

@@ -10,8 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from dllama.engine.engine import Engine
 from dllama.engine.requests import Continuation, Request
-from dllama.node.health import WorkerStatus
-from dllama.node.runner import ROOT, Usage
+from dllama.node.runner import Usage
+from dllama.server.activity import Activity
+from dllama.server.topology import Topology
 
 _HISTORY_SECONDS = 120
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
@@ -36,8 +37,7 @@ class Monitor:
         self._first_token = Histogram(
             "dllama_first_token_seconds", "Until a first token", buckets=_BUCKETS, registry=registry
         )
-        self._usage: Mapping[str, Usage] = {}
-        self._loads: Mapping[str, tuple[float, float]] = {}  # shares of time: computing, waiting
+        self._activity, self._runner = Activity(), engine.runner
         self._speeds: deque[tuple[float, float]] = deque(maxlen=_HISTORY_SECONDS)
         self._sampled_at, self._sampled_tokens = time.monotonic(), 0
         self._ready = True
@@ -58,29 +58,24 @@ class Monitor:
         now = time.monotonic()
         seconds = max(now - self._sampled_at, 1e-3)
         self._speeds.append((now, (self.generated_tokens - self._sampled_tokens) / seconds))
-        self._loads = {
-            name: (
-                _share(used.compute_seconds - before.compute_seconds, seconds),
-                _share(used.wait_seconds - before.wait_seconds, seconds),
-            )
-            for name, used in usage.items()
-            if (before := self._usage.get(name))
-        }
-        self._usage, self._sampled_at, self._sampled_tokens = usage, now, self.generated_tokens
+        if self._engine.runner is not self._runner:
+            self._activity, self._runner = Activity(), self._engine.runner
+        self._activity.add(usage, self._engine.health.layout.round_trips, seconds)
+        self._sampled_at, self._sampled_tokens = now, self.generated_tokens
 
     def picture(self, ready: bool) -> dict[str, Any]:
         engine, now, (running, waiting) = self._engine, time.monotonic(), self._load()
         health = engine.health
-        nodes = {ROOT: WorkerStatus("serving" if ready else "waiting"), **health.workers}
+        activity = self._activity if engine.runner is self._runner else Activity()
         return {
             "model": engine.checkpoint.name,
             "ready": ready,
             "context": engine.context,
-            "split": "pipeline" if engine.runner.stages > 1 else "tensor",
             "running": running,
             "waiting": waiting,
             "kv_used": engine.scheduler.pools.used_share,
-            "nodes": [self._node(name, status, now) for name, status in nodes.items()],
+            **Topology(engine, activity, ready).describe(),
+            "sampled_seconds": round(now - self._sampled_at, 1),
             "problem": None if ready else "; ".join(health.causes()) or None,
             "events": [(round(at - now, 1), text) for at, text in list(health.events)],
             "speeds": [(round(at - now, 1), round(speed, 1)) for at, speed in list(self._speeds)],
@@ -107,7 +102,7 @@ class Monitor:
             (GaugeMetricFamily, "resident_bytes", "Resident memory"),
         ):
             family = kind(f"dllama_node_{field}", text, labels=["node"])
-            for node, used in self._usage.items():
+            for node, used in self._activity.totals.items():
                 family.add_metric([node], getattr(used, field))
             yield family
 
@@ -115,32 +110,3 @@ class Monitor:
         requests = list(self._engine.scheduler.requests)
         running = sum(request.lease is not None for request in requests)
         return running, len(requests) - running + self.held_requests
-
-    def _node(self, name: str, status: WorkerStatus, now: float) -> dict[str, Any]:
-        serves = status.state == "serving"
-        used = self._usage.get(name) if serves else None
-        compute, wait = self._loads.get(name, (0.0, 0.0)) if serves else (0.0, 0.0)
-        holdings = self._engine.runner.holdings.get(name, ()) if serves else ()
-        return {
-            "name": name,
-            "state": status.state,
-            "reason": status.reason,
-            "retry_seconds": round(status.held_until - now, 1) if status.held_until > now else None,
-            "answers": status.state != "missing",
-            "resident_bytes": used.resident_bytes if used else 0,
-            "compute": compute,
-            "wait": wait,
-            "devices": [
-                {
-                    "name": holding.device,
-                    "kind": "CPU" if holding.device.startswith("cpu (") else "GPU",
-                    "weight_bytes": holding.weight_bytes,
-                    "layers": (holding.shard.layers.start, holding.shard.layers.stop - 1),
-                }
-                for holding in holdings
-            ],
-        }
-
-
-def _share(spent: float, seconds: float) -> float:
-    return min(max(spent / seconds, 0.0), 1.0)  # totals start anew with each plan

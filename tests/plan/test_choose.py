@@ -5,12 +5,11 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from dllama.cli.report import bottleneck
 from dllama.errors import UsageError
 from dllama.models.spec import ModelSpec
 from dllama.models.synthetic import SHAPES, random_checkpoint
 from dllama.node import machine
-from dllama.node.runner import Usage
+from dllama.node.runner import Usage, bottleneck
 from dllama.plan.choose import Plan, Planner, fit_context
 from dllama.plan.cut import cut_model
 from dllama.plan.footprint import footprint

@@ -1,7 +1,9 @@
 """What the server has and how it fares: the list of models, health, metrics and the page."""
 
 import time
+from collections.abc import Iterator
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import Request
@@ -15,15 +17,20 @@ from dllama.server.replies import json_response
 from dllama.server.writers import Json
 
 _STARTED = int(time.time())
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/style.css": ("style.css", "text/css"),
-    "/page/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{
-        f"/page/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("api", "chat", "cluster", "dom")
-    },
-}
+_MEDIA_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
+
+def _assets(folder: Traversable, path: str) -> Iterator[tuple[str, tuple[Traversable, str]]]:
+    """Each has a route of its own, so that no request ever names a file."""
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _assets(entry, f"{path}/{entry.name}")
+        elif kind := _MEDIA_TYPES.get(entry.name.rpartition(".")[2]):
+            yield f"{path}/{entry.name}", (entry, kind)
+
+
+_PAGE = files("dllama.server") / "page"
+_PAGE_FILES = {"/": (_PAGE / "index.html", "text/html"), **dict(_assets(_PAGE, "/page"))}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -76,17 +83,18 @@ async def _cluster(request: Request) -> Response:
     models: Models = request.state.models
     chats = [offer.name for offer in models.catalog.offers if offer.summary.kind == "chat"]
     loaded = sorted(models.loaded, key=lambda model: model.name not in chats)
+    names = {"models": chats, "loaded_models": [model.name for model in loaded]}
     if name := request.query_params.get("model") or None:
         loaded = [model for model in loaded if model.name == name]
     picture: Json = {"model": name, "waiting": models.waiting}
     if loaded:
         picture = loaded[0].service.monitor.picture(ready=not loaded[0].service.outage)
-    return json_response(picture | {"loaded": bool(loaded), "models": chats})
+    return json_response(picture | {"loaded": bool(loaded)} | names)
 
 
 async def _page_file(request: Request) -> Response:
-    name, kind = _PAGE_FILES[request.scope["path"]]
-    return Response((files("dllama.server") / "page" / name).read_bytes(), 200, _PAGE_HEADERS, kind)
+    file, kind = _PAGE_FILES[request.scope["path"]]
+    return Response(file.read_bytes(), 200, _PAGE_HEADERS, kind)
 
 
 DIALECT = Dialect(

@@ -1,22 +1,37 @@
-import { byId } from "./dom.js";
+// Requests to the server, with the key, and the events of a streamed answer.
 
-const KEY = "dllama-api-key";
-const dialog = byId("key-dialog");
-dialog.addEventListener("submit", () => sessionStorage.setItem(KEY, byId("key").value.trim()));
+import { ofThisTab } from "./storage.js";
 
-export class Refusal extends Error {}
+const DEADLINE_MS = 5000;
+let key = ofThisTab.read("key");
 
-export async function call(path, options = {}) {
-  const key = sessionStorage.getItem(KEY);
+export class Refusal extends Error {
+  constructor(error, status) {
+    super(error?.message ?? `the server answered ${status}`);
+    Object.assign(this, { status, code: error?.code });
+  }
+}
+
+export const hasKey = () => Boolean(key);
+
+export async function call(path, options = {}, withKey = key) {
   const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
+  if (withKey) headers.Authorization = `Bearer ${withKey}`;
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
-  if (response.status === 401 && !dialog.open && key === sessionStorage.getItem(KEY)) {
-    dialog.showModal();
-  }
-  const body = await response.json().catch(() => ({}));
-  throw new Refusal(body.error?.message ?? `the server answered ${response.status}`);
+  const body = await response.json().catch(() => null);
+  throw new Refusal(body?.error, response.status);
+}
+
+export async function fetchPicture(model, withKey = key) {
+  const path = `page/cluster?${new URLSearchParams({ model })}`;
+  return (await call(path, { signal: AbortSignal.timeout(DEADLINE_MS) }, withKey)).json();
+}
+
+// Throws unless the server takes it.
+export async function useKey(candidate) {
+  await fetchPicture("", candidate);
+  ofThisTab.write("key", (key = candidate));
 }
 
 export async function* events(response) {
@@ -29,7 +44,7 @@ export async function* events(response) {
     for (const line of lines.filter((text) => text.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Refusal(event.error.message);
+      if (event.error) throw new Refusal(event.error);
       yield event;
     }
   }

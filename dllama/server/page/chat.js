@@ -1,151 +1,119 @@
-import { call, events, Refusal } from "./api.js";
-import { byId, element } from "./dom.js";
+// The chat: which one is open, and what its buttons do.
 
-const log = byId("messages");
-const input = byId("message");
-let history = [];
-let replying = null; // the AbortController of the reply in progress
+import { copy } from "./chat/clipboard.js";
+import { focusComposer, isSendKey, onMessage, showComposer } from "./chat/composer.js";
+import { showList } from "./chat/list.js";
+import { offerUndo, withdrawUndo } from "./chat/notices.js";
+import { earlierTurns, isReplying, startReply, stopReply } from "./chat/replies.js";
+import { openSettings } from "./chat/settings.js";
+import { blankChat, findChat, onChatChange, saveChat, titleFrom } from "./chat/store.js";
+import { indexAt, noteGrowth, scrollToEnd, showTranscript, viewAt } from "./chat/transcript.js";
+import { byId, onAction } from "./dom.js";
+import { chosenModel, preferModel } from "./model-picker.js";
+import { showChat } from "./panes.js";
 
-function keepingBottom(change) {
-  const atBottom = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  change();
-  if (atBottom) log.scrollTop = log.scrollHeight;
+let chat;
+
+// The address names the open chat, so reloading, going back and a second tab all work.
+function show() {
+  chat = findChat(location.hash.slice(1)) ?? blankChat();
+  document.title = chat.title ? `${chat.title} – dllama` : "dllama";
+  showTranscript(chat);
+  showComposer(isReplying(chat));
+  showList(chat.id);
 }
 
-// Fenced code, inline code and bold. All of it stays text nodes.
-function formatted(text) {
-  return text.split(/^ *```.*\n?/m).map((part, index) => {
-    if (index % 2) return element("pre", "", part.trimEnd());
-    const spans = part.trim().split(/(`[^`\n]+`|\*\*[^*\n]+\*\*)/).map((span, odd) => {
-      if (odd % 2 === 0) return span;
-      return span[0] === "`"
-        ? element("code", "", span.slice(1, -1))
-        : element("strong", "", span.slice(2, -2));
-    });
-    return element("p", "", ...spans);
-  });
+function open() {
+  show();
+  if (chat.turns.length) preferModel(chat.turns.at(-1).model);
 }
 
-class ReplyView {
-  content = "";
-  #thought = element("p", "");
-  #reasoning = element("details", "", element("summary", "", "Reasoning"), this.#thought);
-  #body = element("div", "body");
-  #note = element("div", "note");
-  #root = element("article", "assistant busy", this.#reasoning, this.#body, this.#note);
+function startChat() {
+  if (location.hash) history.pushState(null, "", location.pathname + location.search);
+  show();
+  showChat();
+}
 
-  constructor() {
-    this.#reasoning.hidden = true;
-    log.append(this.#root);
-    log.scrollTop = log.scrollHeight;
+function ask(question) {
+  if (!chat.turns.length) {
+    chat.title = titleFrom(question.trim());
+    history.replaceState(null, "", `#${chat.id}`);
   }
-
-  add({ content, reasoning_content: reasoning }) {
-    keepingBottom(() => {
-      if (reasoning) {
-        if (this.#reasoning.hidden) this.#reasoning.open = true;
-        this.#reasoning.hidden = false;
-        this.#thought.append(reasoning);
-      }
-      if (content) {
-        if (!this.content) this.#reasoning.open = false;
-        this.content += content;
-        this.#body.replaceChildren(...formatted(this.content));
-      }
-    });
-  }
-
-  end(note, failed = false) {
-    this.#root.classList.remove("busy");
-    this.#note.classList.toggle("error", failed);
-    keepingBottom(() => (this.#note.textContent = note));
-  }
+  const turn = { question, model: chosenModel(), reasoning: "", answer: "", ending: null };
+  Object.assign(chat, { turns: [...chat.turns, turn], updated: Date.now() });
+  startReply(chat, noteGrowth);
+  scrollToEnd();
+  focusComposer();
 }
 
-function requestBody(messages) {
-  const system = byId("system").value.trim();
-  return JSON.stringify({
-    model: byId("models").value,
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    temperature: byId("temperature").value === "" ? null : byId("temperature").valueAsNumber,
-    stream: true,
-    stream_options: { include_usage: true },
-  });
-}
-
-// Returns the note that goes under the reply.
-async function streamInto(view, messages, signal) {
-  const asked = performance.now();
-  const body = requestBody(messages);
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  let first, finish, usage;
-  for await (const event of events(response)) {
-    first ??= performance.now();
-    usage = event.usage ?? usage;
-    for (const choice of event.choices) {
-      view.add(choice.delta);
-      finish = choice.finish_reason ?? finish;
-    }
+// Replaces the turns from `index` on.
+function askAgain(index, question, first = Math.min(chat.first, index)) {
+  stopReply(chat);
+  const [before, replaced] = [{ ...chat }, chat.turns.slice(index)];
+  Object.assign(chat, { turns: chat.turns.slice(0, index), first });
+  ask(question);
+  if (before.title !== titleFrom(before.turns[0].question.trim())) {
+    saveChat(Object.assign(chat, { title: before.title })); // the user's own
   }
-  const tokens = usage.completion_tokens;
-  const speed = (tokens - 1) / ((performance.now() - first) / 1000);
-  return [
-    `${tokens} tokens`,
-    tokens > 4 && `${speed.toFixed(1)} tokens/s`,
-    `first after ${((first - asked) / 1000).toFixed(2)} s`,
-    `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
-    finish === "length" && "cut off at the token limit",
-  ].filter(Boolean).join(" · ");
+  if (replaced.length === 1 && !replaced[0].answer) return;
+  const what = replaced.length > 1 ? "the reply and all after it" : "the reply";
+  offerUndo(chat.id, `Replaced ${what}.`, () => saveChat(before));
 }
 
-async function ask(text) {
-  const conversation = history;
-  const question = { role: "user", content: text };
-  log.append(element("article", "user", text));
-  const view = new ReplyView();
-  replying = new AbortController();
-  byId("send").textContent = "Stop";
-  try {
-    view.end(await streamInto(view, [...conversation, question], replying.signal));
-  } catch (error) {
-    if (error.name === "AbortError") {
-      view.end("Stopped");
-    } else {
-      const cause = error instanceof Refusal ? error.message : "the server cannot be reached";
-      view.end(`Failed: ${cause}`, true);
-      if (!view.content) input.value ||= text;
-    }
-  }
-  if (view.content) conversation.push(question, { role: "assistant", content: view.content });
-  replying = null;
-  byId("send").textContent = "Send";
+// Half of them, since a prompt with a new beginning must be computed whole.
+function leaveOutOlderTurns() {
+  const [earlier, last] = [earlierTurns(chat), chat.turns.at(-1)];
+  const oldestKept = earlier[Math.ceil(earlier.length / 2)] ?? last;
+  askAgain(chat.turns.length - 1, last.question, chat.turns.indexOf(oldestKept));
 }
 
-byId("composer").addEventListener("submit", (event) => {
+function resend(node) {
+  const question = viewAt(node).root.querySelector("textarea").value.trimEnd();
+  if (question) askAgain(indexAt(node), question);
+}
+
+function closeEditor(node) {
+  const view = viewAt(node);
+  view.showQuestion();
+  view.root.querySelector("button").focus();
+}
+
+onAction(byId("turns"), {
+  copy(button) {
+    const code = button.closest(".code")?.querySelector("pre");
+    copy(code ? code.textContent : viewAt(button).turn.answer, button);
+  },
+  edit: (button) => viewAt(button).showEditor().focus(),
+  cancel: closeEditor,
+  resend,
+  retry: (button) => askAgain(indexAt(button), viewAt(button).turn.question),
+  shorten: leaveOutOlderTurns,
+  restart(button) {
+    const { question } = viewAt(button).turn;
+    startChat();
+    ask(question);
+  },
+});
+byId("turns").addEventListener("keydown", (event) => {
+  if (!event.target.matches("textarea")) return;
+  if (event.key === "Escape") closeEditor(event.target);
+  if (!isSendKey(event)) return;
   event.preventDefault();
-  const text = input.value.trim();
-  if (replying) {
-    replying.abort();
-  } else if (text) {
-    input.value = "";
-    ask(text);
-  }
+  resend(event.target);
 });
-
-input.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!replying) byId("composer").requestSubmit();
+onAction(document.body, {
+  settings: openSettings,
+  stop: () => stopReply(chat),
+  new() {
+    startChat();
+    focusComposer();
+  },
 });
-
-byId("clear").addEventListener("click", () => {
-  replying?.abort();
-  history = [];
-  log.replaceChildren();
-  input.focus();
+byId("chat-list").addEventListener("click", ({ target }) => target.closest("a") && showChat());
+onMessage((question) => {
+  withdrawUndo(chat.id);
+  ask(question);
 });
-
-byId("show-settings").addEventListener("click", ({ target }) => {
-  byId("settings").hidden = !byId("settings").hidden;
-  target.setAttribute("aria-expanded", !byId("settings").hidden);
-});
+onChatChange(show);
+addEventListener("hashchange", open);
+open();
