@@ -55,6 +55,7 @@ LITERAL = [
     "print(2**3 + 4**2)",
     "a*b*c and (x+1)**2 + (y+1)**2",
     "__init__.py, snake_case_name, **/*.py and src/*/a/*/b",
+    "COUNT(*), SUM(*), '*.py' or '*.js', f(*args, **kwargs)",
     r"\(x\), \\host\share and \.txt",
     "&amp; <b>not bold</b>",
     "def f():\n    return 1",
@@ -89,7 +90,7 @@ def server():
 
 
 def enter(page, url):
-    page.add_init_script(f"sessionStorage['dllama-key'] = JSON.stringify({KEY!r})")
+    page.add_init_script(f"sessionStorage['dllama-key'] = {KEY!r}")
     page.goto(url)
     expect(page.get_by_label("Model")).to_be_enabled()
     return page
@@ -220,8 +221,6 @@ def test_chats_settings_the_model_and_a_draft_outlast_a_reload(page, server):
     page.get_by_label("Model").select_option("qwen3")
     converse(page, server, ("Second", "Two."))
     message_box(page).fill("Half a thought")
-    page.evaluate("""Object.assign(localStorage,
-        {'dllama-chat-a': '{', 'dllama-chat-b': '{"id": "b", "title": "", "turns": [7]}'})""")
 
     page.reload()
     expect(page.locator(".body")).to_have_text(["Two."])
@@ -239,6 +238,31 @@ def test_chats_settings_the_model_and_a_draft_outlast_a_reload(page, server):
         "More",
     ]
     assert (body["model"], server.sampling.temperature) == ("qwen3-coder", 0.5)
+
+
+def test_version_1_is_read_and_broken_or_newer_entries_are_left_alone(page):
+    turn = {"question": "Why?", "model": "qwen3", "reasoning": "", "answer": "So."}
+    chat = {
+        "title": "Old",
+        "updated": 0,
+        "first": 0,
+        "turns": [turn | {"ending": {"kind": "done"}}],
+    }
+    entries = {
+        "dllama-settings": json.dumps({"version": 1, "value": {"system": "Be old."}}),
+        "dllama-chat-a": json.dumps({"version": 1, "value": chat | {"id": "a"}}),
+        "dllama-chat-b": json.dumps({"version": 2, "value": chat | {"id": "b"}}),
+        "dllama-chat-c": json.dumps({"version": 1, "value": chat | {"id": "c", "turns": [7]}}),
+        "dllama-chat-d": "{",
+    }
+    page.evaluate("entries => { Object.assign(localStorage, entries) }", entries)
+    page.reload()
+    expect(page.locator("#chat-list")).to_contain_text("saved by a newer dllama")
+    page.get_by_role("link", name="Old").click()
+    expect(page.locator(".bubble, .body")).to_have_text(["Why?", "So."])
+    button(page, "Settings").click()
+    expect(page.get_by_label("System prompt")).to_have_value("Be old.")
+    assert page.evaluate("({ ...localStorage })") == entries
 
 
 def test_a_reply_goes_on_behind_another_chat_and_a_reload_keeps_what_came(page):
@@ -380,7 +404,7 @@ def test_contrast_targets_and_width(browser, server, device):
         assert_accessible(page)
         thought = "<think>\nHm.\n</think>\n\n"
         converse(page, server, ("z" * 200, f"{thought}{DOCUMENT}\n{wide}"), ("B", BREAKS))
-        page.get_by_text("Reasoning").click()
+        page.get_by_text("Reasoning").first.click()
         button(page, "Edit the message").last.click()
         assert_accessible(page)
         button(page, "Settings").click()

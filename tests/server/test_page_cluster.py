@@ -45,13 +45,21 @@ def visit(page, server):
     expect(page.locator("#state")).to_have_text("Ready")
 
 
+def add_to_next_request(page, **fields):
+    def add(route):
+        route.continue_(post_data=route.request.post_data_json | fields)
+
+    page.route("**/chat/completions", add, times=1)
+
+
 def test_a_real_model_answers_and_a_full_context_has_a_way_on(page, server):
     visit(page, server)
     expect(page.locator(".node")).to_contain_text([re.compile(r"Share100%Memory\d+ MiB of [1-9]")])
     reply = say(page, "word " * 200)
     expect(reply.locator(".advice")).to_contain_text(re.compile("message is too long.*holds 128"))
     expect(reply.locator(".advice button")).to_have_text(["Edit the message"])
-    reply = say(page, "word " * 60 + "Say yes.")
+    add_to_next_request(page, ignore_eos=True)
+    reply = say(page, "word " * 80)
     expect(reply.locator(".advice")).to_contain_text("the context of 128 tokens is full")
 
     reply = say(page, "What is the capital of Japan?")
@@ -69,12 +77,9 @@ def test_a_real_model_answers_and_a_full_context_has_a_way_on(page, server):
 
 
 def test_stop_frees_the_server(page, server):
-    def endless(route):
-        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True, "n": 16})
-
     visit(page, server)
     eventually(lambda: server.load() == (0, 0))
-    page.route("**/chat/completions", endless)
+    add_to_next_request(page, ignore_eos=True, n=16)
     disconnects = server.metric("disconnects_total")
     reply = say(page, "Hello")
     expect(reply.locator(".body")).not_to_be_empty()

@@ -62,5 +62,5 @@ def assert_accessible(page):
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
         faults, checked = page.evaluate("probes.audit()")
-        assert not faults, scheme
+        assert not faults, (scheme, faults)
         assert checked["texts"] > 2 and checked["targets"] > 1

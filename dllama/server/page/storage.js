@@ -1,6 +1,8 @@
-// JSON in the browser's storage, which may be full, switched off or written by another tab.
+// The browser's storage, which may be full, switched off or written by another tab.
 
 const PREFIX = "dllama-";
+// Of what `lasting` holds. Raise it when an older page would misread a value, and read the old too.
+const VERSION = 1;
 
 function orElse(fallback, work) {
   try {
@@ -10,21 +12,34 @@ function orElse(fallback, work) {
   }
 }
 
-const store = (area) => ({
-  read: (name) => orElse(null, () => JSON.parse(window[area].getItem(PREFIX + name))),
+const textsIn = (area) => ({
+  read: (name) => orElse(null, () => window[area].getItem(PREFIX + name)),
   remove: (name) => orElse(null, () => window[area].removeItem(PREFIX + name)),
   // Returns whether it was kept.
-  write: (name, value) => orElse(false, () => {
-    window[area].setItem(PREFIX + name, JSON.stringify(value));
+  write: (name, text) => orElse(false, () => {
+    window[area].setItem(PREFIX + name, text);
     return true;
   }),
-  names: () => orElse([], () => Object.keys(window[area]))
-    .filter((key) => key.startsWith(PREFIX))
-    .map((key) => key.slice(PREFIX.length)),
 });
 
-export const lasting = store("localStorage");
-export const ofThisTab = store("sessionStorage");
+export const ofThisTab = textsIn("sessionStorage");
+
+const local = textsIn("localStorage");
+const entry = (name) => orElse(null, () => JSON.parse(local.read(name)));
+
+// JSON, each entry as {version, value}.
+export const lasting = {
+  read(name) {
+    const found = entry(name);
+    return found?.version === VERSION ? found.value : null;
+  },
+  write: (name, value) => local.write(name, JSON.stringify({ version: VERSION, value })),
+  remove: local.remove,
+  isNewer: (name) => entry(name)?.version > VERSION,
+  names: () => orElse([], () => Object.keys(localStorage))
+    .filter((key) => key.startsWith(PREFIX))
+    .map((key) => key.slice(PREFIX.length)),
+};
 
 export function onChangeElsewhere(listener) {
   addEventListener("storage", ({ key }) => {

@@ -4,10 +4,12 @@ import { byId, element, iconButton, onAction, patch } from "../dom.js";
 import { exportJson, exportMarkdown } from "./export.js";
 import { offerUndo } from "./notices.js";
 import { isReplying, stopReply } from "./replies.js";
-import { allChats, findChat, removeChat, saveChat, titleFrom } from "./store.js";
+import { allChats, findChat, hasNewerChats, removeChat, saveChat, titleFrom } from "./store.js";
 
 const DAY_MS = 24 * 3600 * 1000;
 const PERIODS = [["Today", 0], ["Yesterday", 1], ["This week", 6], ["Earlier", Infinity]];
+const EMPTY = "Your chats will be kept here, in this browser only.";
+const NEWER = "Some chats were saved by a newer dllama. They show again once you upgrade.";
 const dialog = byId("chat-dialog");
 
 function periodOf({ updated }) {
@@ -28,8 +30,8 @@ export function showList(openId) {
     const rows = chats.filter((c) => periodOf(c) === period).map((c) => row(c, c.id === openId));
     return rows.length ? [element("h2", "", period), element("ul", "", ...rows)] : [];
   });
-  const hint = element("p", "quiet", "Your chats will be kept here, in this browser only.");
-  patch(byId("chat-list"), chats.length ? groups : [hint]);
+  const hint = hasNewerChats() ? NEWER : !chats.length && EMPTY;
+  patch(byId("chat-list"), [...groups, hint && element("p", "quiet", hint)]);
 }
 
 // Another tab may have deleted the chat while the dialog was open.

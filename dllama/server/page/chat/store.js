@@ -11,9 +11,11 @@ const TITLE_LENGTH = 80;
 const UNSAVED = "This chat is not saved: the browser's storage is full or switched off. " +
   "Export it, or delete other chats.";
 const chats = new Map();
+const unreadable = new Set(); // of a newer dllama, and left as they are
 const listeners = [];
 
 export const allChats = () => [...chats.values()].sort((a, b) => b.updated - a.updated);
+export const hasNewerChats = () => unreadable.size > 0;
 export const findChat = (id) => chats.get(id);
 export const onChatChange = (listener) => listeners.push(listener);
 export const titleFrom = (text) => [...text.replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
@@ -51,6 +53,8 @@ function load(name) {
   const [id, chat] = [name.slice(ENTRY.length), lasting.read(name)];
   if (isChat(chat)) chats.set(id, chat);
   else chats.delete(id);
+  if (lasting.isNewer(name)) unreadable.add(id);
+  else unreadable.delete(id);
   tell(id);
 }
 

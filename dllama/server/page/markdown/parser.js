@@ -10,7 +10,7 @@ parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // setup.py is no s
 parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
 parser.normalizeLinkText = (url) => url;
 
-// The stars of 2**3, a*b and src/*/x are no emphasis, and neither is __init__.
+// The stars of 2**3, a*b, src/*/x and COUNT(*) are no emphasis, and neither is __init__.
 parser.inline.State = class extends parser.inline.State {
   scanDelims(start, canSplitWord) {
     const run = super.scanDelims(start, canSplitWord);
@@ -18,9 +18,10 @@ parser.inline.State = class extends parser.inline.State {
     const followsOperand = /[\w)\]/.^\p{Script=Greek}]/u.test(before);
     const isDunder = this.src[start] === "_" && run.length > 1;
     const isInside = before === "/" || (followsOperand && /[a-z\d]/i.test(after));
+    const isEnclosed = /["'([=]/.test(before) && /["'),.\]]/.test(after);
     return {
       length: run.length,
-      can_open: run.can_open && !followsOperand && !isDunder,
+      can_open: run.can_open && !followsOperand && !isEnclosed && !isDunder,
       can_close: run.can_close && !isInside && !isDunder,
     };
   }
