@@ -90,7 +90,7 @@ def server():
 
 
 def enter(page, url):
-    page.add_init_script(f"sessionStorage['dllama-key'] = {KEY!r}")
+    page.add_init_script(f"sessionStorage['dllama-api-key'] = {KEY!r}")
     page.goto(url)
     expect(page.get_by_label("Model")).to_be_enabled()
     return page

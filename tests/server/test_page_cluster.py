@@ -124,6 +124,7 @@ def test_the_picture_follows_workers_that_die_and_return_and_a_server_that_dies(
         expect(problem).to_contain_text(re.compile("does not fit.*root is .* short"))
         expect(page.locator("#state")).to_have_text("Repairing")
         expect(states).to_have_text(["Waiting", "Missing", "Missing"])
+        expect(page.locator("#speed")).to_have_text("–")
         with new_page(browser, **PHONE) as phone:
             phone.goto(server.url)
             button(phone, "Details").click()

@@ -3,7 +3,7 @@
 import { ofThisTab } from "./storage.js";
 
 const DEADLINE_MS = 5000;
-let key = ofThisTab.read("key");
+let key = ofThisTab.read("api-key");
 
 export class Refusal extends Error {
   constructor(error, status) {
@@ -31,7 +31,7 @@ export async function fetchPicture(model, withKey = key) {
 // Throws unless the server takes it.
 export async function useKey(candidate) {
   await fetchPicture("", candidate);
-  ofThisTab.write("key", (key = candidate));
+  ofThisTab.write("api-key", (key = candidate));
 }
 
 export async function* events(response) {

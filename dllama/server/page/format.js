@@ -4,6 +4,7 @@ export const count = (number) => Math.round(number).toLocaleString("en");
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const rate = (number) => (number > 0 && number < 100 ? number.toFixed(1) : count(number));
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+export const shortName = (model) => model.split("/").at(-1);
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1).replace(/[^.!?]$/, "$&.");
 
 export function size(bytes) {

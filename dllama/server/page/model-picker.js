@@ -1,6 +1,7 @@
 // Which of the server's chat models answers next.
 
 import { byId, element } from "./dom.js";
+import { shortName } from "./format.js";
 import { lasting } from "./storage.js";
 
 const picker = byId("models");
@@ -22,7 +23,9 @@ export function preferModel(name) {
 
 function options({ names, loaded }) {
   if (!names.length) return [new Option("No chat model", "")];
-  const option = (name) => new Option(name, name);
+  // On a phone the owner's name would fill the picker, so it shows only where it tells two apart.
+  const isClear = (name) => names.filter((other) => shortName(other) === shortName(name)).length < 2;
+  const option = (name) => new Option(isClear(name) ? shortName(name) : name, name);
   const waiting = names.filter((name) => !loaded.includes(name));
   if (!loaded.length || !waiting.length) return names.map(option);
   return [

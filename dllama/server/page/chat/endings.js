@@ -1,7 +1,7 @@
 // What stands under a reply: its figures, or why it ended early and what to do about that.
 
 import { element, textButton } from "../dom.js";
-import { count, dotted, rate, sentence } from "../format.js";
+import { count, dotted, rate, sentence, shortName } from "../format.js";
 
 const LONGER_CONTEXT = "A larger --max-seq-len gives the server a longer context, " +
   "if the model and the memory allow.";
@@ -18,7 +18,7 @@ export function figuresOf({ model, ending }) {
   if (!ending?.figures) return "";
   const { tokens, seconds, waited, prompt, cached } = ending.figures;
   return dotted(
-    model?.split("/").at(-1),
+    model && shortName(model),
     `${count(tokens)} token${tokens === 1 ? "" : "s"}`,
     tokens > 4 && seconds > 0 && `${rate((tokens - 1) / seconds)} tokens/s`,
     `first after ${waited.toFixed(1)} s`,
@@ -52,13 +52,16 @@ function trouble(ending, hasHistory) {
       return ["The reply stops here, at the longest reply that your settings allow.", "settings"];
     case "server-limit":
       return ["The reply stops here, at the server's --max-tokens. " +
-        "A longest reply in the settings overrides that.", "settings"];
+        "The settings can allow a longer one.", "settings"];
     case "cut-off":
       return ["The reply stops here, at a limit of the server.", "retry"];
     default:
       return [];
   }
 }
+
+const withFlags = (text) => text.split(/(--[a-z][a-z-]*)/)
+  .map((part, index) => (index % 2 ? element("code", "", part) : part));
 
 export function adviceFor(turn, isLast, hasHistory) {
   const [text, ...actions] = trouble(turn.ending, hasHistory);
@@ -68,5 +71,6 @@ export function adviceFor(turn, isLast, hasHistory) {
   if (!text) return null;
   const buttons = isLast ? actions.map((action) => textButton(action, BUTTONS[action])) : [];
   return element("div", { class: "advice", role: isLast && "alert" },
-    element("p", "", text), buttons.length > 0 && element("div", "buttons", ...buttons));
+    element("p", "", ...withFlags(text)),
+    buttons.length > 0 && element("div", "buttons", ...buttons));
 }

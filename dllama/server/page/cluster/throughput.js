@@ -6,14 +6,21 @@ import { isOverdue } from "./state.js";
 
 const [WIDTH, HEIGHT] = [120, 60];
 const SHORTEST_SECONDS = 20;
+const GAP_SECONDS = 2;
 const UNKNOWN = "–";
+
+// A sample is the mean since the one before. A slope across a repair would show tokens never made.
+const levelled = (speeds) => speeds.flatMap(([age, speed], index) => {
+  const since = speeds[index - 1]?.[0] ?? age;
+  return age - since > GAP_SECONDS ? [[since, speed], [age, speed]] : [[age, speed]];
+});
 
 function chart(speeds) {
   const peak = Math.max(10, ...speeds.map(([, speed]) => speed));
   const step = 10 ** Math.floor(Math.log10(peak)) / 2;
   const top = Math.ceil((peak * 1.05) / step) * step;
   const seconds = Math.max(SHORTEST_SECONDS, ...speeds.map(([age]) => -age));
-  const points = speeds.map(([age, speed]) =>
+  const points = levelled(speeds).map(([age, speed]) =>
     [WIDTH * (1 + age / seconds), HEIGHT * (1 - speed / top)]);
   const line = `M${points.join("L")}`;
   const attributes = {
@@ -33,7 +40,7 @@ function chart(speeds) {
 
 // Without a picture, no figure is known.
 export function throughput(picture) {
-  const isCurrent = picture && !isOverdue(picture);
+  const isCurrent = picture?.ready && !isOverdue(picture);
   const speed = isCurrent ? rate(picture.speeds.at(-1)?.[1] ?? 0) : UNKNOWN;
   const figure = (id, name, format) => element("div", "",
     element("dt", "", name), element("dd", { id }, picture ? format(picture[id]) : UNKNOWN));
