@@ -71,10 +71,11 @@ def _flags(path: str, parser: argparse.ArgumentParser, overruled: set[str]) -> l
 def _for_command(settings: dict[str, Any], command: str) -> list[tuple[str, Any]]:
     """Its own section lies over the top level, and those of other commands are passed over."""
     top, own = [], list[tuple[str, Any]]()
+    sections = ("serve", "ps") if command == "ps" else (command,)  # it calls that server
     for key, value in settings.items():
         if not (isinstance(value, dict) and key.strip().lower() in COMMANDS):
             top.append((key, value))
-        elif key.strip().lower() == command:
+        elif key.strip().lower() in sections:
             own += value.items()
     replaced = _overruled([_flag(key) for key, _ in own])
     return [(key, value) for key, value in top if _flag(key) not in replaced] + own

@@ -60,6 +60,7 @@ def test_the_command_line_replaces_a_rival_flag(config, command, line, given):
 def test_a_section_is_for_its_command_alone(config):
     path = config("port = 1\naccelerator = 1\n[serve]\nport = 2\n[Worker]\ngpu-layers = 3")
     assert flags_of("serve", path) == ["--accelerator=1", "--port=2"]
+    assert flags_of("ps", path) == ["--port=2"]
     assert flags_of("worker", path) == ["--port=1", "--gpu-layers=3"]
     with pytest.raises(UsageError, match="names no command"):
         flags_of("serve", config("[server]\nport = 2"))
