@@ -13,6 +13,7 @@ from dllama.errors import UsageError, not_implemented
 from dllama.families.shared import gguf_settings, routed_experts, scan_mixers
 from dllama.families.shared.assemble import taken
 from dllama.families.shared.family import Fields, Model, Stored
+from dllama.families.shared.folder_settings import text_fields
 from dllama.families.shared.llama_like import LlamaLike, gguf_entry
 from dllama.families.shared.scan_mixers import layers_with, per_layer
 from dllama.families.shared.settings import checked, refuse_others
@@ -55,6 +56,14 @@ _ALIASES = {"mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel"}
 _ALIASES |= {"mamba_conv_bias": "use_conv_bias", "mamba_dt_limit": "time_step_limit"}
 _EXPERT_DEFAULTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 7688}
 _OLLAMAS_ROLES = {"ffn_latent_in": "ffn_latent_down", "ffn_latent_out": "ffn_latent_up"}
+# The models that also see and hear. Released configs give the class as the model_type too.
+_OMNI = "nemotron_h_omni"
+_OMNI_CLASSES = (
+    "NemotronH_Nano_VL_V2",
+    "NemotronH_Nano_Omni_Reasoning_V3",
+    "NemotronH_Omni_Reasoning_V3",
+)
+_NOT_TEXT_WEIGHTS = "vision_", "mlp1.", "sound_", "audio_tower.", "embed_audio."
 
 
 class _FolderKeys(Struct, kw_only=True):
@@ -83,7 +92,9 @@ class _FolderKeys(Struct, kw_only=True):
 
 class NemotronH(LlamaLike):
     name = architecture = "nemotron_h"
-    model_types: tuple[str, ...] = ("nemotron_h",)
+    ollama_architecture = _OMNI
+    model_types: tuple[str, ...] = ("nemotron_h", _OMNI, *map(str.lower, _OMNI_CLASSES))
+    classes = (*LlamaLike.classes, *_OMNI_CLASSES)
     adjacent_pairs = True
     folder_roles = {
         "embeddings": "token_embd",
@@ -107,6 +118,7 @@ class NemotronH(LlamaLike):
     }
 
     def folder_config(self, fields: Fields) -> ModelConfig:
+        fields = text_fields({"text_config": fields.get("llm_config")} | fields)
         fields = fields | {new: fields[old] for old, new in _ALIASES.items() if old in fields}
         refuse_others(fields, _FIXED)
         keys = parsed(fields, _FolderKeys)
@@ -151,7 +163,9 @@ class NemotronH(LlamaLike):
         return checked(config)
 
     def wants(self, tensor: str) -> bool:
-        return super().wants(tensor) and not tensor.startswith(scan_mixers.DRAFT_WEIGHTS)
+        others = scan_mixers.DRAFT_WEIGHTS, *_NOT_TEXT_WEIGHTS
+        is_other = tensor.removeprefix("language_model.").startswith(others)
+        return super().wants(tensor) and not is_other
 
     def folder_views(self, config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         for at, mixer in layers_with(Mamba, config):

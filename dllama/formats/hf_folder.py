@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from dllama.errors import UsageError
+from dllama.errors import UsageError, not_implemented
 from dllama.formats import fp8
 from dllama.formats.fields import MAX_JSON_BYTES, json_object, parsed
 from dllama.formats.mapped import MappedFile, blaming
@@ -42,6 +42,14 @@ def weight_files(folder: Path) -> list[Path]:
         if strange := [part for part in parts if not re.fullmatch(r"[\w .+-]+", part)]:
             raise UsageError(f"{min(strange)!r} is not the name of a file in this folder")
     return [folder / part for part in sorted(parts)]
+
+
+def refuse_unread_scales(index: Path) -> None:
+    """ModelOpt may leave config.json as it was, but the names of the tensors give it away."""
+    with blaming(index):
+        names = parsed(read_json(index).get("weight_map"), dict[str, str])
+    if found := next((name for name in names if name.endswith(".weight_scale")), None):
+        raise not_implemented(f"ModelOpt's quantisation (as in {found[:128]!r})")
 
 
 def index_of_shards(names: Iterable[str]) -> str | None:

@@ -155,6 +155,8 @@ def _download(repo: str, pick: str | None, weights: bool, check_gguf: GgufCheck 
     extras = dict.fromkeys((*index, *files_to_read(files), hf_folder.WORLD_VOCABULARY))
     fetch(name for name in extras if name in files)
     if weights:
+        if index:
+            hf_folder.refuse_unread_scales(folder / source)
         fetch([path.name for path in hf_folder.weight_files(folder)] if index else [source])
     return folder
 

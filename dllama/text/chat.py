@@ -36,7 +36,8 @@ class ChatTemplate:
         source = template_source(override) if override else tokenizer.chat_template or ""
         if not (source or override):
             raise UsageError(
-                f"the model has no chat template; give --chat-template a file or one of {_NAMES}"
+                f"the model has no chat template; give --chat-template a file or one of {_NAMES}, "
+                "or give --tokenizer the model's owner/name on the hub"
             )
         self._tokenizer = tokenizer
         self.source = source

@@ -102,6 +102,17 @@ def test_qwen35_without_its_vision_part(name, tmp_path):
     assert_matches(folder, name)
 
 
+@pytest.mark.parametrize("name", ["nemotron-h", "nemotron-h-latent"])
+def test_the_text_part_of_a_nemotron_that_sees_and_hears(name, tmp_path):
+    kind, folder = "NemotronH_Nano_Omni_Reasoning_V3", edited_folder(name, tmp_path)
+    fields = {"model_type": kind, "architectures": [kind], "llm_config": fields_of(name)}
+    (folder / "config.json").write_text(json.dumps(fields))
+    others = "vision_model.radio_model.model.norm.weight", "mlp1.0.weight", "sound_encoder.fb"
+    senses = dict.fromkeys(others, np.zeros(4, np.float32))
+    edit_safetensors(folder, lambda t: {f"language_model.{n}": t[n] for n in t} | senses)
+    assert_matches(folder, name)
+
+
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-h-latent"])
 def test_experts_in_one_tensor(name, tmp_path):
     def stacked(tensors):

@@ -156,3 +156,10 @@ def test_glm_flash_has_its_head_sizes_the_other_way_round(tmp_path):
     sizes = {"key_length": 20, "value_length": 32, "key_length_mla": 40, "value_length_mla": 32}
     changes = {f"attention.{key}": size for key, size in (sizes | {"head_count_kv": 5}).items()}
     assert_matches(ollamas("glm4-moe-lite", tmp_path, "glm4moelite", changes), "glm4-moe-lite")
+
+
+def test_nemotron_omni(tmp_path):
+    changes = {"vision.block_count": 32, "audio.block_count": 24}
+    assert_matches(
+        ollamas("nemotron-h-moe", tmp_path, "nemotron_h_omni", changes), "nemotron-h-moe"
+    )

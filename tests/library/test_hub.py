@@ -238,6 +238,16 @@ def test_failures_name_their_cause(hub, tmp_path):
     assert hub.fetched() == {"config.json"}
 
 
+def test_scales_that_only_the_index_shows_are_refused_before_the_weights(hub, tmp_path):
+    index = (folder := edited_folder("mistral", tmp_path)) / "model.safetensors.index.json"
+    parts = json.loads(index.read_text())["weight_map"]
+    parts["model.layers.0.mlp.up_proj.weight_scale"] = min(parts.values())
+    index.write_text(json.dumps({"weight_map": parts}))
+    hub.add("test/fp8", folder)
+    assert "ModelOpt" in hub.open("test/fp8")[0]
+    assert not hub.fetched() & {*parts.values()}
+
+
 MEGABYTE = 1 << 20
 
 
