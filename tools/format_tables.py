@@ -93,9 +93,11 @@ def own_grids() -> list[BlockFormat]:
 def c_grid(block: BlockFormat, bits: int) -> list[str]:
     ranks, _ = grid_of(block)
     packed = (ranks << np.array(GRID_SHIFTS[bits, ranks.shape[1]])).sum(1)
+    if bits == 32 and len(packed) == 512:  # the later rows fit between the values of the earlier
+        packed = packed[:256] | packed[256:] << 16 // ranks.shape[1]
     rows = " ".join(f"0x{row:0{bits // 4}x}," for row in packed)
     # A gather reads a whole word, also at the last row.
-    size, width = (f"{block.grid_rows} + 1", 100) if bits == 16 else (f"{block.grid_rows}", 124)
+    size, width = (f"{block.grid_rows} + 1", 100) if bits == 16 else (f"{len(packed)}", 124)
     return [
         f"static const _Alignas(64) uint{bits}_t {block.name.upper()}_GRID[{size}] = {{",
         *textwrap.wrap(rows, width, initial_indent="    ", subsequent_indent="    "),

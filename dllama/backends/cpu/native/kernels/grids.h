@@ -39,9 +39,14 @@ INLINE void put_signed(Octets octets, Words signs, Words codes, int panel, Expan
 
 // The grid rows of the four indices whose low bytes are word `at`.
 INLINE Octets grid_rows(Format format, Block b, int at, HighBits high, int first) {
-    if (LAYOUTS[format].grid_rows == 256) {
+    if (LAYOUTS[format].grid_rows <= 512) {
         Octets rows;
-        UNROLLED for (int n = 0; n < 4; n++) rows.of[n] = look_up_stored(GRIDS[format], b.words + at * STRIP * 4 + n);
+        UNROLLED for (int n = 0; n < 4; n++) {
+            rows.of[n] = look_up_stored(GRIDS[format], b.words + at * STRIP * 4 + n);
+            // Of 512 rows, each shares a word with the one 256 further on. The ninth bit picks between them.
+            if (format == IQ2_XS) rows.of[n] = rows.of[n] >> fields(high.fields, n, 1, 1) & 0x33333333;
+            if (format == IQ3_S) rows.of[n] = rows.of[n] >> fields(high.fields, first + n, 1, 2) & 0x0f0f0f0f;
+        }
         return rows;
     }
     Words low = word(b, at), even[2], odd[2];
