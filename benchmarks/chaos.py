@@ -116,6 +116,7 @@ class Chaos:
             time.sleep(self._rng.uniform(0, 2 * calm))
             kinds = kinds or self._rng.sample(_EPISODES, len(_EPISODES))
             self._episode(kinds.pop())
+            self._settle()
             self._note_levels()
 
     def _look(self) -> Json:
@@ -152,6 +153,15 @@ class Chaos:
             self._strike(second)
             time.sleep(self._rng.uniform(0, 2))
             second.come_back()
+        if (seconds := self._await_return()) is not None:
+            self.times["return, until it is taken back"].append(seconds)
+
+    def _settle(self) -> None:
+        """The root may not know yet that a brief freeze broke a link. A step uses them all."""
+        try:
+            ask(self._root.address, question(0) | {"max_tokens": 1, "stream": False})
+        except (HTTPException, OSError) as error:
+            self.failures.append(f"A request after an episode failed: {error!r}")
         self._await_return()
 
     def _strike(self, worker: Process, freezes: bool | None = None) -> float:
@@ -178,19 +188,19 @@ class Chaos:
         else:
             self.failures.append(f"It did not recover from: {kind}.")
 
-    def _await_return(self) -> None:
+    def _await_return(self) -> float | None:
         """A worker that keeps dropping out is left to rest on purpose, and timed from then on."""
         due = time.monotonic()
         while not self.failures:
             picture, now = self._look(), time.monotonic()
             if picture["ready"] and all(self._is_in(picture, worker) for worker in self._workers):
-                self.times["return, until it is taken back"].append(max(now - due, 0))
-                return
+                return max(now - due, 0)
             if rest := max(node["retry_seconds"] or 0 for node in picture["nodes"]):
                 due = max(due, now + rest)
             if now > due + _RETURN_SECONDS:
                 self.failures.append(f"A worker was not taken back in time: {picture['nodes']}")
             time.sleep(0.1)
+        return None
 
     def _note_levels(self) -> None:
         for name, node in (("root", self._root), ("a worker", self._lasting)):
