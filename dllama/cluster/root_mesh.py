@@ -23,12 +23,10 @@ _SLOWEST_LINK = 250e3  # bytes a second
 class LinkLost(WorkerLost):
     """Two workers cannot reach each other, though the root reaches both."""
 
-    def __init__(self, address: str, other: str) -> None:
-        super().__init__(
-            address,
-            f"and worker {other} cannot reach each other; "
-            "list each worker by an address that the others can reach",
-        )
+    def __init__(self, address: str, other: str, was_linked: bool) -> None:
+        never = "cannot reach each other; list each worker by an address that the others can reach"
+        problem = "lost their link" if was_linked else never  # a short freeze is enough for that
+        super().__init__(address, f"and worker {other} {problem}")
         self.other = other
 
 
@@ -44,6 +42,7 @@ class RootMesh(Mesh):
         # Silence counts only while the root listens: not while it computes, idles or sleeps.
         self._listened = self._next_check = 0.0
         self._heard_at: dict[int, float] = {}
+        self._joined = False
 
     @property
     def names(self) -> list[str]:
@@ -73,6 +72,7 @@ class RootMesh(Mesh):
             self.send(rank, m.Join(rank, self.addresses, self._timeout))
         for rank in self.connections:
             self.receive(rank, m.Done)
+        self._joined = True
 
     def pump(self, wait_ms: int = TICK_MS) -> bool:
         started = time.monotonic()
@@ -163,7 +163,8 @@ class RootMesh(Mesh):
                     self._hear_last_words(rank)
                     return WorkerLost(connection.address, connection.fault)
             if (left := deadline - time.monotonic()) <= 0:
-                return LinkLost(self.addresses[accused - 1], self.addresses[witness - 1])
+                names = self.names
+                return LinkLost(names[accused], names[witness], self._joined)
             zmq.select(monitors, [], [], left)
 
     def _hear_last_words(self, rank: int) -> None:

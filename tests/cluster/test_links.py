@@ -247,7 +247,7 @@ def test_a_missing_link_between_workers_is_named_before_any_upload(monkeypatch, 
 
 
 @pytest.mark.slow
-def test_of_two_workers_that_lose_each_other_one_is_kept(workers):
+def test_of_two_workers_that_lose_each_other_one_is_kept(workers, caplog):
     with OneWay(workers[1].port) as link:
         link.open.release()
         flags = {"shares": "0,1,1", "max_memory": "1k", "timeout": 2}  # the root holds nothing
@@ -257,3 +257,4 @@ def test_of_two_workers_that_lose_each_other_one_is_kept(workers):
             engine._source._open_mesh = lambda: (link.open.release(), open_mesh())[1]
             assert list(reply(engine)) == lone_reply()
             assert nodes(engine) in ({workers[0].address}, {link.address})
+    assert caplog.messages[0].endswith("lost their link")  # their addresses are not to blame
