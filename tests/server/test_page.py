@@ -2,12 +2,14 @@
 
 import json
 import re
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
 
 from support.browser import (
+    LAN_NAME,
     PHONE,
     assert_accessible,
     button,
@@ -20,7 +22,6 @@ from support.browser import (
 from support.scripted_http import BREAKS, KEY, ScriptedHttp
 
 pytestmark = pytest.mark.slow
-LAN_NAME = "lan.test"  # loopback too, but the browser trusts it as little as a LAN address
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 DOCUMENT = """\
 # Title
@@ -79,7 +80,7 @@ class TwoModels(ScriptedHttp):
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium(f"--host-resolver-rules=MAP {LAN_NAME} 127.0.0.1") as browser:
+    with chromium() as browser:
         yield browser
 
 
@@ -89,18 +90,34 @@ def server():
         yield server
 
 
+@contextmanager
+def page_with_key(browser, **device):
+    with new_page(browser, **device) as page:
+        page.context.add_init_script(f"""
+            if (location.search) {{
+                localStorage.clear(), sessionStorage.clear(), history.replaceState(null, "", "/");
+                sessionStorage["dllama-api-key"] = {KEY!r};
+            }}""")
+        yield page
+
+
 def enter(page, url):
-    page.add_init_script(f"sessionStorage['dllama-api-key'] = {KEY!r}")
-    page.goto(url)
+    page.goto(f"{url}/?as-a-new-user")
     expect(page.get_by_label("Model")).to_be_enabled()
     return page
 
 
+@pytest.fixture(scope="module")
+def window(browser):
+    """Shared, since opening one takes longer than most tests."""
+    with page_with_key(browser) as page:
+        yield page
+
+
 @pytest.fixture
-def page(browser, server):
+def page(window, server):
     server.script = "Hello."
-    with new_page(browser) as page:
-        yield enter(page, server.url)
+    return enter(window, server.url)
 
 
 def converse(page, server, *pairs):
@@ -130,11 +147,10 @@ def test_markdown_is_formatted_and_no_character_of_code_is_lost(page, server):
             assert page.evaluate("a => probes.rendered(...a)", [text, step]) == body.inner_html()
 
 
-def test_markup_stays_text_and_nothing_loads_from_elsewhere(page, server):
+def test_markup_stays_text_and_nothing_loads_from_elsewhere(window, server):
     requests = []
-    page.on("request", lambda request: requests.append(request.url))
-    page.reload()
-    expect(page.get_by_label("Model")).to_be_enabled()
+    window.on("request", lambda request: requests.append(request.url))
+    page = enter(window, server.url)
     image = f"http://{LAN_NAME}:{server.url.rpartition(':')[2]}/cat.png"
     server.script = (
         f"<think>\n{MARKUP}\n</think>\n\n{MARKUP}\n\n![cat]({image})\n```\n{MARKUP}\n```"
@@ -151,8 +167,9 @@ def test_markup_stays_text_and_nothing_loads_from_elsewhere(page, server):
 
 def test_code_and_replies_are_copied_with_and_without_a_secure_context(page, server):
     server.script = "Run **this**:\n```\nx = 2**3\n```"
-    for url, is_secure in ((server.url, True), (server.url.replace("127.0.0.1", LAN_NAME), False)):
-        enter(page, url)
+    for is_secure in (True, False):
+        if not is_secure:
+            enter(page, server.url.replace("127.0.0.1", LAN_NAME))
         assert page.evaluate("Boolean(navigator.clipboard || crypto.randomUUID)") == is_secure
         reply = finished(say(page, "Go"))
         for name, text in (("Copy the code", "x = 2**3"), ("Copy the reply", server.script)):
@@ -309,6 +326,7 @@ def test_a_chat_is_renamed_exported_and_seen_by_another_tab(page, server):
     page.get_by_label("Title").fill("My notes")
     page.keyboard.press("Enter")
     expect(other.locator("#chat-list a")).to_have_text(["My notes"])
+    other.close()
     files = {}
     for kind in ("Markdown", "JSON"):
         page.get_by_role("button", name="Rename, export").click()
@@ -396,31 +414,37 @@ def test_the_keyboard_comes_to_the_message_first(page):
     expect(message_box(page)).to_be_focused()
 
 
-@pytest.mark.parametrize("device", [{}, PHONE], ids=["desktop", "phone"])
-def test_contrast_targets_and_width(browser, server, device):
+def audit_each_view(page, server, is_phone):
     wide = f"{'x' * 200}\n```\n{'y' * 200}\n```\n" + "| column " * 20 + "\n" + "|-" * 20
-    with new_page(browser, **device) as page:
-        enter(page, server.url)
+    assert_accessible(page)
+    thought = "<think>\nHm.\n</think>\n\n"
+    converse(page, server, ("z" * 200, f"{thought}{DOCUMENT}\n{wide}"), ("B", BREAKS))
+    page.get_by_text("Reasoning").first.click()
+    button(page, "Edit the message").last.click()
+    assert_accessible(page)
+    button(page, "Settings").click()
+    page.get_by_label("Temperature").fill("9")
+    button(page, "Save").click()
+    assert_accessible(page)
+    page.keyboard.press("Escape")
+    if is_phone:
+        button(page, "Chats").click()
+        expect(message_box(page)).to_be_hidden()
         assert_accessible(page)
-        thought = "<think>\nHm.\n</think>\n\n"
-        converse(page, server, ("z" * 200, f"{thought}{DOCUMENT}\n{wide}"), ("B", BREAKS))
-        page.get_by_text("Reasoning").first.click()
-        button(page, "Edit the message").last.click()
-        assert_accessible(page)
-        button(page, "Settings").click()
-        page.get_by_label("Temperature").fill("9")
-        button(page, "Save").click()
-        assert_accessible(page)
-        page.keyboard.press("Escape")
-        if device:
-            button(page, "Chats").click()
-            expect(message_box(page)).to_be_hidden()
-            assert_accessible(page)
-        page.get_by_role("button", name="Rename, export").click()
-        assert_accessible(page)
-        button(page, "Delete").click()
-        assert_accessible(page)
+    page.get_by_role("button", name="Rename, export").click()
+    assert_accessible(page)
+    button(page, "Delete").click()
+    assert_accessible(page)
 
-        # The audit does find faults.
-        button(page, "Undo").evaluate("b => b.style = 'color: #bbb; min-height: 29px'")
-        assert len(page.evaluate("probes.audit()")[0]) == 2
+    # The audit does find faults.
+    button(page, "Undo").evaluate("b => b.style = 'color: #bbb; min-height: 29px'")
+    assert len(page.evaluate("probes.audit()")[0]) == 2
+
+
+def test_contrast_targets_and_width_on_a_desktop(page, server):
+    audit_each_view(page, server, is_phone=False)
+
+
+def test_contrast_targets_and_width_on_a_phone(browser, server):
+    with page_with_key(browser, **PHONE) as page:
+        audit_each_view(enter(page, server.url), server, is_phone=True)

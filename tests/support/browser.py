@@ -9,6 +9,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 PHONE = {"viewport": {"width": 320, "height": 640}, "is_mobile": True, "has_touch": True}
+LAN_NAME = "lan.test"  # loopback too, but the browser trusts it as little as a LAN address
+_HOSTS = f"--host-resolver-rules=MAP {LAN_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 _PATIENCE_MS = 15_000
 _PROBES = Path(__file__).with_name("page_probes.js")
 
@@ -20,13 +22,13 @@ def chromium(*flags):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
     expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=flags)
+        yield playwright.chromium.launch(executable_path=program, args=[_HOSTS, *flags])
 
 
 @contextmanager
 def new_page(browser, **settings):
     """With storage of its own. An uncaught error or a blocked load fails the test."""
-    context, errors = browser.new_context(**settings), []
+    context, errors = browser.new_context(reduced_motion="reduce", **settings), []
     context.set_default_timeout(_PATIENCE_MS)
     context.add_init_script(path=_PROBES)
     context.on("weberror", lambda error: errors.append(error.error))
@@ -35,7 +37,7 @@ def new_page(browser, **settings):
         yield context.new_page()
     finally:
         context.close()
-    assert not errors
+    assert not errors, errors
 
 
 def button(within, name):
