@@ -51,8 +51,9 @@ def test_a_model_that_may_choose_writes_text_or_a_well_formed_call(style):
         THINKS, "optional", None, Calls(style, FUNCTIONS, forced=False, several=True)
     )
     text = TWO_CALLS[style]
-    for right in ("Hello", '{"a": 1}', text, f"<think>{style.openers[0]}?</think>No."):
+    for right in ("Hello", '{"a": 1}', text):
         assert follows(grammar, right), right
+    assert follows(grammar, f"<think>{style.openers[0]}?</think>No.") != style.cuts_thought
     assert not follows(grammar, text.replace('"n"', "n"))
 
 
