@@ -13,7 +13,7 @@ from dllama.errors import UsageError
 from dllama.library.open import open_as_stored
 from dllama.library.sampling_defaults import sampling_defaults
 from dllama.library.write import write_gguf
-from dllama.server.catalog import NamedModels
+from dllama.server.catalog import LocalModels, NamedModels
 from dllama.server.infill import Infill
 from support.infill_models import KINDS, infill_model
 from support.paths import FIXTURES
@@ -82,6 +82,7 @@ def test_every_store_is_offered_less_what_cannot_run(server):
     assert "insert" in server.ollama.show(coder("qwen")).capabilities
     shown = server.ollama.show("pocket")
     assert "insert" not in shown.capabilities and shown.details.family == "qwen3"
+    assert re.fullmatch(r"\d+\.\d+\.\d+", server.answer("/api/version")["version"])
     assert server.answer("/props?model=pocket")["chat_template"] == shown.template != ""
 
 
@@ -123,6 +124,15 @@ def test_a_chat_models_float_types_spare_an_encoder_and_names_must_differ():
     assert [offer.options.weights_float_type for offer in catalog.offers] == ["q40", None]
     with pytest.raises(UsageError, match="two models would be called"):
         NamedModels({chat: "a", encoder: "A:latest"}, Options())
+
+
+def test_an_adapter_goes_to_the_last_chat_model_alone():
+    paths = (str(FIXTURES / name) for name in ("llama/model.gguf", "llama/hf", "encoders/bert/hf"))
+    options = Options(lora=str(FIXTURES / "adapters/llama"))
+    offers = NamedModels(dict(zip(paths, "abc", strict=True)), options).offers
+    assert [bool(offer.open().config.amendments) for offer in offers] == [False, True, False]
+    with pytest.raises(UsageError, match="--lora is for one model"):
+        LocalModels(options)
 
 
 @pytest.mark.parametrize(

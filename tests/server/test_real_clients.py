@@ -18,13 +18,17 @@ QUESTION, ANSWER = "Name the capital of France.", "The capital of France is Pari
 TOO_LONG = "a" + " a" * 1999
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS, CALL = {"get_weather": CITY}, ("get_weather", {"city": "Paris"})
-WEATHER = "What is the weather in {}?"
+WEATHER, MEASURED = "What is the weather in {}?", '{"temperature": 17, "sky": "cloudy"}'
 
 each_api = pytest.mark.parametrize("api", [Responses, Messages, Ollama])
 
 
 class Capital(BaseModel):
     city: Literal["Zürich", "Paris"]
+
+
+class Forecast(BaseModel):
+    degrees: int
 
 
 def both_ways(talk, limit, shape=None):
@@ -202,7 +206,6 @@ def thinker():
 def test_a_model_reasons_only_when_asked(thinker, api):
     talk = api(thinker, "Think in one line.", thinks=True).say("What is 2+3? Give only the number.")
     said = both_ways(talk, 200)
-    print(said)
     assert said.thought and "5" in said.text and said.ending == api.ENDED
     assert "think>" not in said.thought + said.text
     if api is not Ollama:
@@ -219,9 +222,20 @@ def test_a_model_reasons_only_when_asked(thinker, api):
 def test_a_model_chooses_a_call_and_answers_from_its_result(thinker, api):
     talk = api(thinker, "Be brief.", TOOLS).say(WEATHER.format("Paris"))
     asked = both_ways(talk, 40)
-    print(asked)
     assert (asked.calls, asked.ending) == ([CALL], api.CALLED)
-    said = both_ways(talk.keep().result(f"{len(api.__name__)} degrees"), 40)
-    print(said)
-    assert str(len(api.__name__)) in said.text and (said.calls, said.ending) == ([], api.ENDED)
+    said = both_ways(talk.keep().result(MEASURED), 40)
+    assert "17" in said.text and "cloudy" in said.text
+    assert (said.calls, said.ending) == ([], api.ENDED)
     assert said.cached_tokens >= whole_pages(asked.prompt_tokens)
+
+
+@pytest.mark.slow
+@each_api
+def test_a_model_reasons_before_its_call_and_before_an_answer_in_a_schema(thinker, api):
+    """The second request carries the first reply's reasoning, as the client has returned it."""
+    talk = api(thinker, "Think in one line.", TOOLS, thinks=True).say(WEATHER.format("Paris"))
+    asked = talk.reply(True, 300)
+    assert asked.thought and (asked.calls, asked.ending) == ([CALL], api.CALLED)
+    said = talk.keep().result(MEASURED).reply(False, 300, Forecast)
+    assert said.thought and (said.calls, said.ending) == ([], api.ENDED)
+    assert Forecast.model_validate_json(said.text).degrees == 17
