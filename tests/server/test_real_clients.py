@@ -234,8 +234,8 @@ def test_a_model_chooses_a_call_and_answers_from_its_result(thinker, api):
 def test_a_model_reasons_before_its_call_and_before_an_answer_in_a_schema(thinker, api):
     """The second request carries the first reply's reasoning, as the client has returned it."""
     talk = api(thinker, "Think in one line.", TOOLS, thinks=True).say(WEATHER.format("Paris"))
-    asked = talk.reply(True, 300)
+    asked = talk.reply(True, 500)
     assert asked.thought and (asked.calls, asked.ending) == ([CALL], api.CALLED)
-    said = talk.keep().result(MEASURED).reply(False, 300, Forecast)
+    said = talk.keep().result(MEASURED).reply(False, 500, Forecast)
     assert said.thought and (said.calls, said.ending) == ([], api.ENDED)
     assert Forecast.model_validate_json(said.text).degrees == 17
