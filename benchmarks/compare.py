@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import shlex
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from dllama.backends.cpu.host import read_bandwidth
 from dllama.library.open import open_checkpoint
 
 PHASES = ("prefill", "decode")
+_PEER_SETTINGS = {"flash_attn": "fa", "n_ubatch": "ub", "n_cpu_moe": "ncmoe", "n_threads": "t"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,12 @@ class Case:
         return f"{self.model.stem}, {where}" + (f", depth {self.depth}" if self.depth else "")
 
 
+def _setting(test: dict[str, object]) -> str:
+    return " ".join(f"-{flag} {int(test[name])}" for name, flag in _PEER_SETTINGS.items())
+
+
 def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, object], list[float]]:
-    """Tokens/s by phase and by whether flash attention was on."""
+    """Tokens/s by phase and by setting."""
     # It counts the output head as one more layer.
     layers = round(case.share * (len(open_checkpoint(str(case.model)).config.layers) + 1))
     # Short prompts are over before a GPU has raised its clock, so only the last such test counts.
@@ -40,10 +46,10 @@ def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, object], l
         args.llama_cpp / "llama-bench",
         *("-m", case.model, "-t", case.threads, "-ngl", layers, "-d", case.depth),
         *("-p", prompts, "-n", args.decode, "-r", args.repeats + args.warm_ups),
-        *("-fa", args.flash_attention, "-o", "json"),
+        *("-fa", args.flash_attention, "-o", "json", *args.peer_flags),
     )
     return {
-        (PHASES[bool(test["n_gen"])], test["flash_attn"]): test["samples_ts"][args.warm_ups :]
+        (PHASES[bool(test["n_gen"])], _setting(test)): test["samples_ts"][args.warm_ups :]
         for test in json.loads(done.stdout)
     }
 
@@ -57,13 +63,15 @@ def compare(case: Case, args: argparse.Namespace) -> None:
         result = dllama(
             *("bench", "--model", case.model, "--nthreads", case.threads),
             *("--accelerator", case.share, "--depth", case.depth),
-            *("-p", args.prefill, "-n", args.decode, "-r", args.repeats),
+            *("-p", args.prefill, "-n", args.decode, "-r", args.repeats, *args.flags),
         )
         for phase in PHASES:
             ours[phase] += result.get(f"{phase}_runs", [])
     for phase in filter(ours.get, PHASES):
         speed = statistics.median(ours[phase])
-        peer = max(statistics.median(runs) for key, runs in theirs.items() if key[0] == phase)
+        peer, setting = max(
+            (statistics.median(runs), key[1]) for key, runs in theirs.items() if key[0] == phase
+        )
         reading = ""
         if phase == "decode":
             rate = result["decode_gbps"] / result["decode_tps"] * speed
@@ -72,7 +80,7 @@ def compare(case: Case, args: argparse.Namespace) -> None:
                 reading += f", {rate * 1e9 / read_bandwidth(case.threads):.0%} of a plain read"
         spread = (max(ours[phase]) - min(ours[phase])) / speed / 2
         figures = f"{speed:,.1f} ±{spread:.0%}", f"{peer:,.1f}", f"{speed / peer:.2f}×"
-        print_row(case, phase, *figures, reading)
+        print_row(case, phase, *figures, reading, setting)
 
 
 def main() -> None:
@@ -94,9 +102,11 @@ def main() -> None:
     add("--rounds", type=int, default=1, help="turns for each engine, to even out a noisy machine")
     add("--warm-ups", type=int, default=0, help="llama.cpp's first runs to drop: 1 on a GPU")
     add("--flash-attention", default="0,1", help="llama.cpp's settings, of which the best counts")
+    add("--flags", type=shlex.split, default=[], help="more for dllama bench")
+    add("--peer-flags", type=shlex.split, default=[], help="more for llama-bench: '-ub 512,2048'")
     args = parser.parse_args()
 
-    print_header("Case", "Phase", "dllama", "llama.cpp", "Ratio", "Weights read")
+    print_header("Case", "Phase", "dllama", "llama.cpp", "Ratio", "Weights read", "Its best")
     for name, *rest in itertools.product(args.models, args.threads, args.accelerator, args.depth):
         compare(Case(model_file(name, args.folder), *rest), args)
 

@@ -9,6 +9,9 @@ from msgspec.structs import replace
 
 from dllama.library.write import write_gguf
 from dllama.models import names, synthetic
+from dllama.models.blocks.attention import Attention
+from dllama.models.blocks.mixture import Mixture
+from dllama.models.rope import RopeConfig
 from dllama.text.vocabulary import CONTROL, NORMAL, SPACE, UNKNOWN, Vocabulary
 
 _1B = synthetic.SHAPES["1b"]
@@ -16,7 +19,16 @@ _ATTENTION, _FEED_FORWARD = _1B.layers[0]
 _SMOLLM2 = replace(
     _1B, layers=((replace(_ATTENTION, kv_heads=32), _FEED_FORWARD),) * 24, vocab=49152, context=8192
 )
-SHAPES = synthetic.SHAPES | {"1.7b": _SMOLLM2}
+_QWEN3_LAYER = (
+    Attention(
+        heads=32, kv_heads=4, head_dim=128, rope=RopeConfig(theta=1e6, dims=128), qk_norm=True
+    ),
+    Mixture(hidden=768, experts=128, active=8),
+)
+_QWEN3_30B = replace(
+    _1B, family="qwen3_moe", layers=(_QWEN3_LAYER,) * 48, vocab=151936, context=40960, norm_eps=1e-6
+)
+SHAPES = synthetic.SHAPES | {"1.7b": _SMOLLM2, "30b": _QWEN3_30B}
 
 
 def model_file(name: str, folder: Path) -> Path:

@@ -20,14 +20,11 @@ float biased(uint column) {
 }
 
 void main() {
-    float scale = 1.0;
-    if (norm != NONE) {
-        float squares = 0.0;
-        for (uint column = gl_LocalInvocationIndex; column < width; column += gl_WorkGroupSize.x) {
-            squares += biased(column) * biased(column);
-        }
-        scale = inversesqrt(sum_and_max(vec2(squares)).x / float(width) + eps);
+    float squares = 0.0;
+    for (uint column = gl_LocalInvocationIndex; column < width; column += gl_WorkGroupSize.x) {
+        squares += biased(column) * biased(column);
     }
+    const float scale = inversesqrt(sum_and_max(vec2(squares)).x / float(width) + eps);
     for (uint column = gl_LocalInvocationIndex; column < width; column += gl_WorkGroupSize.x) {
         result[gl_WorkGroupID.x * width + column] +=
             biased(column) * scale * vector_value(norm, column, 1.0);

@@ -19,6 +19,7 @@ layout(constant_id = 10) const bool AHEAD = false;  // fetches a run while it mu
 
 const uint SLICES = gl_WorkGroupSize.x / TILE_ROWS, LANES = TILE_ROWS / ROWS;
 const uint TILES = GATED ? 2 : 1, OWN = TILES * ROWS;
+const uint PARTS = SLICES * ROWS / MIXED_CHOICES;  // of one matrix's columns
 
 shared float slice_sums[SLICES * BATCH * TILES * TILE_ROWS];
 shared float slice_squares[SLICES * BATCH];
@@ -96,13 +97,16 @@ void sum_part(Batch batch) {
     }
     [[unroll]] for (uint i = 0; i < BATCH * OWN; i++) sums[i] = 0.0;
 
-    const uint first_run = gl_LocalInvocationIndex / LANES, runs = units / RUN;
+    if (ROUTING == MIXING && batch.expert == NONE) return;
+
+    const uint part = gl_LocalInvocationIndex / LANES, runs = units / RUN;
+    const uint first_run = ROUTING == MIXING ? part % PARTS : part;
     if (AHEAD) fetch_run(batch, min(first_run, runs - 1));
-    [[dont_unroll]] for (uint run = first_run; run < runs; run += SLICES * ROWS) {
+    [[dont_unroll]] for (uint run = first_run; run < runs; run += PARTS) {
         if (!AHEAD) fetch_run(batch, run);
         Fetched fetched[RUN][OWN];
         [[unroll]] for (uint i = 0; i < RUN * OWN; i++) fetched[i / OWN][i % OWN] = arriving[i];
-        if (AHEAD && run + SLICES * ROWS < runs) fetch_run(batch, run + SLICES * ROWS);
+        if (AHEAD && run + PARTS < runs) fetch_run(batch, run + PARTS);
         [[unroll]] for (uint r = 0; r < RUN; r++) {
             Unit decoded[OWN];
             [[unroll]] for (uint i = 0; i < OWN; i++) {
@@ -154,7 +158,10 @@ void main() {
     // Asked for now, these have arrived by the time they are needed.
     const uint channel = gl_WorkGroupID.y * TILE_ROWS + lane;
     const uint column = result_column(batch, min(channel, channels - 1));
-    const vec2 biases = biases_of(batch, min(channel, channels - 1));
+    const bool held = ROUTING != MIXING || batch.expert != NONE;
+    vec2 biases = held ? biases_of(batch, min(channel, channels - 1)) : vec2(0.0);
+    vec2 scales = held ? scales_of(batch) : vec2(0.0);
+    const float share = ROUTING == MIXING && held ? uintBitsToFloat(routes[2 * batch.first + 1]) : 0.0;
     const float norm_weight = vector_value(next_norm, column, 1.0);
     float previous = 0.0;
     if (BATCH == 1 && slice == 0 && mode != STORE) {
@@ -163,6 +170,10 @@ void main() {
 
     pass_on(batch);
     sum_part(batch);
+    if (ROUTING == MIXING) {
+        sums[0] = share * (sums[0] * scales.x + (slice % PARTS == 0 ? biases.x : 0.0));
+        biases = vec2(0.0), scales = vec2(1.0);
+    }
     share_sums(lane, slice);
 
     [[dont_unroll]] for (uint first_slot = 0; first_slot < BATCH; first_slot += SLICES) {
@@ -173,7 +184,7 @@ void main() {
         barrier();
         float value = 0.0;
         if (stores) {
-            value = finished(join_slices(slot, lane) * scales_of(batch), biases, previous);
+            value = finished(join_slices(slot, lane) * scales, biases, previous);
             result[at] = value;
         }
         if (next_kind != NO_OPERAND) {

@@ -1,6 +1,8 @@
-// What both product kernels share: which rows a workgroup takes, and what becomes of its sums.
+// What the product kernels share: which rows a workgroup takes, and what becomes of its sums.
 
-const uint DENSE = 0, ONE_CHOICE = 1, GROUPED = 2, BY_HEAD = 3;  // a head's matrix is an expert
+const uint DENSE = 0, ONE_CHOICE = 1, GROUPED = 2;
+const uint BY_HEAD = 3;  // a head's matrix is an expert
+const uint MIXING = 4;  // a workgroup shares itself out among a row's choices, and adds them up
 layout(constant_id = 5) const uint ROUTING = DENSE;
 layout(constant_id = 6) const uint BATCH = 1;  // step rows to a workgroup
 layout(constant_id = 7) const bool GATED = false;  // tiles alternate between gate and up
@@ -8,6 +10,7 @@ const uint PLAIN = 0, CLAMPED = 1, SQUARED_RELU = 2, CAPPED = 3;
 layout(constant_id = 15) const uint CURVE = PLAIN;
 layout(constant_id = 16) const bool EXPERT_BIASES = false;
 layout(constant_id = 17) const bool EXPERT_SCALES = false;
+layout(constant_id = 18) const uint MIXED_CHOICES = 1;
 
 const bool CHOSEN = ROUTING == ONE_CHOICE || ROUTING == GROUPED;
 const float CLAMP = 7.0, CLAMPED_SLOPE = 1.702;
@@ -47,6 +50,7 @@ layout(push_constant) uniform Arguments {
     uint passed_column;  // of the first head in the result
     uint expert_scale;  // a vector, with a value for each
     uint expert_up_scale;
+    uint norm;  // of an operand that is not packed
 };
 
 struct Batch {
@@ -64,12 +68,18 @@ Batch find_batch(uint index) {
         const bool live = index < step_words[count_at] * choices;
         return Batch(expert, index, live && expert != NONE ? 1 : 0);
     }
+    if (ROUTING == MIXING) {
+        const uint choice = index * MIXED_CHOICES + gl_LocalInvocationIndex / (gl_WorkGroupSize.x / MIXED_CHOICES);
+        const bool live = index == 0 || index < step_words[count_at];
+        return Batch(held_expert(routes[2 * choice], first_expert, experts), choice, live ? 1 : 0);
+    }
     // Padding rows may be computed, so the first batch need not wait for the count.
     const bool live = index == 0 || index * BATCH < step_words[count_at];
     return Batch(ROUTING == BY_HEAD ? gl_WorkGroupID.z : 0, index * BATCH, live ? BATCH : 0);
 }
 
 uint result_row(Batch batch, uint slot) {
+    if (ROUTING == MIXING) return batch.first / MIXED_CHOICES;
     return ROUTING == GROUPED ? routes[batch.first + min(slot, batch.count - 1)] : batch.first + slot;
 }
 

@@ -8,13 +8,13 @@ layout(constant_id = 1) const bool SIGMOID = false;  // or softmax
 layout(constant_id = 2) const bool RERANKS = false;  // the order is not that of the logits
 layout(constant_id = 3) const uint GROUPS = 1;
 layout(constant_id = 4) const bool SCALED = false;
+layout(constant_id = 5) const uint EXPERTS = 8;
+layout(constant_id = 6) const uint CHOICES = 2;
 
 layout(binding = 2) readonly buffer Source { float source[]; };
 layout(binding = 3) writeonly buffer Routes { vec2 routes[]; };
 
 layout(push_constant) uniform Arguments {
-    uint experts;
-    uint choices;
     uint normalized;
     uint selection_bias;
     uint kept_groups;
@@ -22,17 +22,29 @@ layout(push_constant) uniform Arguments {
     float scale;
 };
 
-const uint THREADS = gl_WorkGroupSize.x, MOST_EXPERTS = 1024;
+const uint THREADS = gl_WorkGroupSize.x, AT_ONCE = 16;
 
-shared float logits[MOST_EXPERTS];
-shared float merits[RERANKS ? MOST_EXPERTS : 1];
+shared float logits[EXPERTS];
+shared float merits[RERANKS ? EXPERTS : 1];
 shared float group_merits[GROUPS];
-shared uint chosen[32];
+shared uint chosen[CHOICES];
 
 float merit(uint expert) { return RERANKS ? merits[expert] : logits[expert]; }
 
 uint beats(float other_merit, uint other, float own_merit, uint own) {
-    return uint(other_merit > own_merit || (other_merit == own_merit && other < own));
+    return uint(other_merit > own_merit) | uint(other_merit == own_merit) & uint(other < own);
+}
+
+uint rank_of(uint expert) {
+    const float own = merit(expert);
+    uint rank = 0;
+    for (uint first = 0; first < EXPERTS; first += AT_ONCE) {
+        [[unroll]] for (uint i = 0; i < AT_ONCE; i++) {
+            const uint other = first + i;
+            if (EXPERTS % AT_ONCE == 0 || other < EXPERTS) rank += beats(merit(other), other, own, expert);
+        }
+    }
+    return rank;
 }
 
 // These take the chosen experts, or all.
@@ -40,7 +52,7 @@ float logit_among(bool only_chosen, uint index) { return logits[only_chosen ? ch
 
 float best_among(bool only_chosen) {
     float best = LOWEST;
-    for (uint i = 0; i < (only_chosen ? choices : experts); i++) best = max(best, logit_among(only_chosen, i));
+    for (uint i = 0; i < (only_chosen ? CHOICES : EXPERTS); i++) best = max(best, logit_among(only_chosen, i));
     return best;
 }
 
@@ -49,20 +61,20 @@ float score(float logit, float best) { return SIGMOID ? sigmoid(logit) : exp(log
 float divisor_among(bool only_chosen, float best) {
     if (SIGMOID && !only_chosen) return 1.0;
     float total = 0.0;
-    for (uint i = 0; i < (only_chosen ? choices : experts); i++) total += score(logit_among(only_chosen, i), best);
+    for (uint i = 0; i < (only_chosen ? CHOICES : EXPERTS); i++) total += score(logit_among(only_chosen, i), best);
     return total;
 }
 
 void find_merits(uint thread) {
     const float best = SIGMOID ? 0.0 : best_among(false), divisor = divisor_among(false, best);
-    for (uint e = thread; e < experts; e += THREADS) {
+    for (uint e = thread; e < EXPERTS; e += THREADS) {
         merits[e] = score(logits[e], best) / divisor + vector_value(selection_bias, e, 0.0);
     }
     barrier();
 }
 
 void drop_groups(uint thread) {
-    const uint size = experts / GROUPS;
+    const uint size = EXPERTS / GROUPS;
     for (uint group = thread; group < GROUPS; group += THREADS) {
         float best = LOWEST, second = LOWEST;
         for (uint e = group * size; e < (group + 1) * size; e++) {
@@ -72,7 +84,7 @@ void drop_groups(uint thread) {
         group_merits[group] = size > 1 ? best + second : best;
     }
     barrier();
-    for (uint e = thread; e < experts; e += THREADS) {
+    for (uint e = thread; e < EXPERTS; e += THREADS) {
         uint rank = 0;
         for (uint other = 0; other < GROUPS; other++) {
             rank += beats(group_merits[other], other, group_merits[e / size], e / size);
@@ -84,21 +96,20 @@ void drop_groups(uint thread) {
 
 void main() {
     const uint row = gl_WorkGroupID.x, thread = gl_LocalInvocationIndex;
-    for (uint e = thread; e < experts; e += THREADS) logits[e] = source[row * experts + e];
-    if (thread < choices) chosen[thread] = 0;  // NaN logits would leave places open
+    for (uint e = thread; e < EXPERTS; e += THREADS) logits[e] = source[row * EXPERTS + e];
+    if (thread < CHOICES) chosen[thread] = 0;  // NaN logits would leave places open
     barrier();
     if (RERANKS) find_merits(thread);
     if (GROUPS > 1) drop_groups(thread);
-    for (uint e = thread; e < experts; e += THREADS) {
-        uint rank = 0;
-        for (uint other = 0; other < experts; other++) rank += beats(merit(other), other, merit(e), e);
-        if (rank < choices) chosen[rank] = e;
+    for (uint e = thread; e < EXPERTS; e += THREADS) {
+        const uint rank = rank_of(e);
+        if (rank < CHOICES) chosen[rank] = e;
     }
     barrier();
-    if (thread >= choices) return;
+    if (thread >= CHOICES) return;
     const uint expert = chosen[thread];
     const float best = RERANKS && !SIGMOID ? best_among(normalized != 0) : logits[chosen[0]];
     float weight = score(logits[expert], best) / divisor_among(normalized != 0, best);
     if (SCALED) weight *= scale * vector_value(expert_scales, expert, 1.0);
-    routes[row * choices + thread] = vec2(expert, weight);
+    routes[row * CHOICES + thread] = vec2(expert, weight);
 }

@@ -18,6 +18,7 @@ from dllama.backends.vulkan.products import (
     hand_over,
     multiply,
     plan_operand,
+    reads_in_place,
 )
 from dllama.backends.vulkan.script import Script
 from dllama.backends.vulkan.tuning import power_above
@@ -52,7 +53,7 @@ def gated(script: Script, op: GatedMatMul, then: Operand | None, operand: Operan
 
 def route_packing(script: Script, op: Route) -> Packing:
     """Rounding would flip near ties."""
-    return Packing.FLOAT
+    return Packing.NONE if reads_in_place(script, op.src, op.weight) else Packing.FLOAT
 
 
 def route(script: Script, op: Route, then: Operand | None, operand: Operand) -> None:
@@ -64,6 +65,8 @@ def route(script: Script, op: Route, then: Operand | None, operand: Operand) -> 
     chosen = kernel(
         "route",
         script.tuning.threads,
+        experts=matrix.channels,
+        choices=op.active,
         sigmoid=op.scoring == "sigmoid",
         reranks=bool(op.selection_bias) or groups > 1,
         groups=groups,
@@ -73,8 +76,6 @@ def route(script: Script, op: Route, then: Operand | None, operand: Operand) -> 
         chosen,
         (script.rows, 1, 1),
         {"source": scores, "routes": script.buffer(op.dst)},
-        experts=matrix.channels,
-        choices=op.active,
         normalized=op.normalize,
         selection_bias=script.vector_at(op.selection_bias),
         kept_groups=op.kept_groups,
@@ -110,15 +111,26 @@ def experts(script: Script, op: Experts, then: Operand | None, operand: Operand)
         product = Product(up, operand, hidden, up.channels, choices=choices, then=middle)
         multiply(script, up_terms.on(replace(product, curve=Curve.SQUARED_RELU)))
 
+    down_terms, result = _terms(script, op.down_scale, op.down_bias), script.buffer(op.dst)
+    room = script.tuning.beside(down.layout).most_slices(down, 1)
+    if choices.routing == Routing.ONE_CHOICE and op.active <= room:
+        mixing = replace(choices, routing=Routing.MIXING, batches=script.rows)
+        mode = Mode.ACCUMULATE if op.accumulate else Mode.STORE
+        product = Product(down, middle, result, down.channels, mode=mode, choices=mixing, then=then)
+        multiply(script, down_terms.on(product))
+        return
     outputs = script.memory.scratch("expert outputs", rows * down.channels)
-    product = Product(down, middle, outputs, down.channels, choices=choices)
-    multiply(script, _terms(script, op.down_scale, op.down_bias).on(product))
+    multiply(script, down_terms.on(Product(down, middle, outputs, down.channels, choices=choices)))
+    _mix(script, op, outputs, then)
+
+
+def _mix(script: Script, op: Experts, outputs: Region, then: Operand | None) -> None:
     buffers, arguments = hand_over(script, then)
     buffers |= {"routes": script.buffer(op.routes), "result": script.buffer(op.dst)}
     script.run_on_columns(
         "mix",
         script.rows,
-        down.channels,
+        script.graph.buffers[op.dst],
         buffers | {"source": outputs},
         first_expert=op.first,
         experts=op.held,

@@ -7,7 +7,7 @@ from dllama.backends.vulkan.commands import NONE
 from dllama.backends.vulkan.head import HeadResults
 from dllama.backends.vulkan.memory import Region
 from dllama.backends.vulkan.op_table import LOWERINGS
-from dllama.backends.vulkan.products import Operand, plan_operand
+from dllama.backends.vulkan.products import Operand, Packing, plan_operand
 from dllama.backends.vulkan.script import Script
 from dllama.backends.vulkan.step_data import WANTED_COUNT_AT
 from dllama.graph.graph import Graph, Segment
@@ -76,18 +76,19 @@ def _gather_wanted(script: Script, names: list[str]) -> None:
 def _lower_ops(script: Script, segment: Segment, indices: range) -> HeadResults | None:
     """They all run on the same rows."""
     results = None
-    latest: dict[str, Operand] = {}  # by buffer, while that stays as it is
+    latest: dict[str, dict[Packing, Operand]] = {}  # by buffer, while that stays as it is
     for index in indices:
         op: Any = segment.ops[index]
         own = []
         if operand := _operand(script, op):
-            if not (op.src in latest and latest[op.src].is_like(operand)):
-                latest[op.src] = operand
-            own.append(latest[op.src])
+            known = latest.setdefault(op.src, {})
+            if operand.packing not in known or known[operand.packing].norm != operand.norm:
+                known[operand.packing] = operand
+            own.append(known[operand.packing])
         for name in written_buffers(script.graph, [op]):
             latest.pop(name, None)
         if then := _next_operand(script, segment, range(index, indices.stop)):
-            latest[op.writes(script.graph)[0].buffer] = then
+            latest[op.writes(script.graph)[0].buffer] = {then.packing: then}
         script.label = label(op)
         results = LOWERINGS[type(op)].dispatch(script, op, then, *own)
     return results
@@ -95,7 +96,7 @@ def _lower_ops(script: Script, segment: Segment, indices: range) -> HeadResults 
 
 def _operand(script: Script, op: Any) -> Operand | None:
     choose = LOWERINGS[type(op)].packing
-    if not (choose and (packing := choose(script, op))):
+    if not choose or (packing := choose(script, op)) is None:
         return None
     norm, width = getattr(op, "norm", None), script.graph.buffers[op.src]
     name, source = f"{op.src} as {packing.name.lower()}", script.buffer(op.src)
@@ -103,20 +104,25 @@ def _operand(script: Script, op: Any) -> Operand | None:
 
 
 def _next_operand(script: Script, segment: Segment, indices: range) -> Operand | None:
-    """If the first op writes a whole buffer, the operand that the next op to touch it wants."""
+    """If the first op writes a whole buffer, the first packed operand that is made of it."""
     graph, written = script.graph, segment.ops[indices[0]].writes(script.graph)
     if len(written) != 1 or written[0] != graph.whole(name := written[0].buffer):
         return None
+    read_unpacked = False
     for index in indices[1:]:
         op: Any = segment.ops[index]
         changes = name in written_buffers(graph, [op])
-        if changes or _reads(graph, op, name):
-            operand = _operand(script, op)
-            if not operand or op.src != name:
-                return None
-            needed = changes or LOWERINGS[type(op)].reads_unpacked
-            operand.sole_use = not (needed or is_needed_from(graph, segment, index + 1, name))
-            return operand
+        if not (changes or _reads(graph, op, name)):
+            continue
+        operand = _operand(script, op)
+        if not operand or op.src != name or (changes and operand.packing == Packing.NONE):
+            return None
+        if operand.packing == Packing.NONE:
+            read_unpacked = True
+            continue
+        needed = changes or read_unpacked or LOWERINGS[type(op)].reads_unpacked
+        operand.sole_use = not (needed or is_needed_from(graph, segment, index + 1, name))
+        return operand
     return None
 
 

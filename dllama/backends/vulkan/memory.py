@@ -33,7 +33,7 @@ class Buffer:
     bytes: Bytes
 
     def __init__(self, device: Device, on_host: bool) -> None:
-        self._device, self._on_host = device, on_host
+        self._device, self.on_host = device, on_host
         self.handle: Handle = ffi.NULL
         self._memory: Handle = ffi.NULL
         self.size = 0
@@ -51,7 +51,7 @@ class Buffer:
         self.handle = create("Buffer", device, size=size, usage=_USAGE, **sharing)
         needs = vk.vkGetBufferMemoryRequirements(device, self.handle)
         self._bind(needs.size, needs.memoryTypeBits)
-        if self._on_host:
+        if self.on_host:
             address = ffi.new("void**")
             check(lib.vkMapMemory(device, self._memory, 0, size, 0, address))
             self.bytes = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
@@ -97,7 +97,7 @@ class Buffer:
         def fitness(index: int) -> tuple[bool, bool]:
             kind = adapter.memory.memoryTypes[index]
             flags = kind.propertyFlags
-            if self._on_host:
+            if self.on_host:
                 cached = flags & vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
                 return flags & _MAPPABLE == _MAPPABLE, bool(cached)
             local = flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT

@@ -36,7 +36,7 @@ def _one_matrix(weights: Weights, op: ops.Route | ops.Head | ops.HeadMatMul) -> 
 
 
 LOWERINGS: dict[type[ops.Op], Lowering] = {
-    ops.MatMul: Lowering(products.matmul, products.lay_out, products.usual_packing),
+    ops.MatMul: Lowering(products.matmul, products.lay_out, products.matmul_packing),
     ops.HeadMatMul: Lowering(
         head_products.head_matmul, _one_matrix, head_products.packing, reads_unpacked=True
     ),

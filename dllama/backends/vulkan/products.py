@@ -15,8 +15,9 @@ from dllama.graph.weight_formats import FORMATS
 
 
 class Packing(IntEnum):
-    """The first two are described in operand.glsl, and the last in pack_half.comp."""
+    """operand.glsl describes FLOAT and INT8, and pack_half.comp HALF."""
 
+    NONE = 0
     FLOAT = 1
     INT8 = 2
     HALF = 3
@@ -33,6 +34,7 @@ class Routing(IntEnum):
     ONE_CHOICE = 1
     GROUPED = 2
     BY_HEAD = 3
+    MIXING = 4
 
 
 class Curve(IntEnum):
@@ -44,7 +46,7 @@ class Curve(IntEnum):
     CAPPED = 3
 
 
-_UNIT_WORDS = {Packing.FLOAT: 36, Packing.INT8: 12, Packing.HALF: 16}
+_UNIT_WORDS = {Packing.NONE: 0, Packing.FLOAT: 36, Packing.INT8: 12, Packing.HALF: 16}
 
 
 @dataclass
@@ -59,9 +61,6 @@ class Operand:
     region: Region
     packed: bool = False
     sole_use: bool = False  # nothing else reads the source, so it need not be written
-
-    def is_like(self, other: "Operand") -> bool:
-        return (self.norm, self.packing) == (other.norm, other.packing)
 
     @property
     def scales_at(self) -> int:
@@ -109,6 +108,11 @@ class Product:
     def head_count(self) -> int:
         return self.matrix.experts if self.heads else 1
 
+    @property
+    def mixed(self) -> int:
+        """The experts whose products add up to one result."""
+        return self.choices.per_row if self.choices and self.routing == Routing.MIXING else 1
+
 
 class Handover(NamedTuple):
     buffers: dict[str, Region]
@@ -128,6 +132,18 @@ def usual_packing(script: Script, op: Op) -> Packing:
     return choose_packing(script, op.matrices, script.rows)
 
 
+def reads_in_place(script: Script, src: str, *weights: str) -> bool:
+    """Thin matrices do, except in the host's memory: each workgroup would cross the bus."""
+    matrices = script.weights.stacked(*weights)
+    thin = all(script.tuning.is_thin(matrix, script.rows) for matrix in matrices)
+    return thin and not script.buffer(src).buffer.on_host
+
+
+def matmul_packing(script: Script, op: MatMul) -> Packing:
+    unpacked = op.src != op.dst and reads_in_place(script, op.src, *op.weights)
+    return Packing.NONE if unpacked else usual_packing(script, op)
+
+
 def plan_operand(
     script: Script,
     name: str,
@@ -137,6 +153,8 @@ def plan_operand(
     norm: Norm | None,
     packing: Packing,
 ) -> Operand:
+    if packing == Packing.NONE:
+        return Operand(source, rows, width, norm, packing, source, packed=True)
     words = rows * (ceil_div(width, UNIT) * _UNIT_WORDS[packing] + 4)
     return Operand(source, rows, width, norm, packing, script.memory.scratch(name, words))
 
@@ -224,6 +242,8 @@ def _choose_kernel(script: Script, product: Product) -> tuple[Kernel, int, int]:
         "expert_biases": bool(choices) and (product.bias, product.up_bias) != (NONE, NONE),
         "expert_scales": (product.scale, product.up_scale) != (NONE, NONE),
     }
+    if product.operand.packing == Packing.NONE:
+        return kernel("matvec_thin", tuning.threads, width=matrix.columns, **constants), 1, 2
     if product.operand.packing == Packing.HALF and (shape := tuning.matrix_shape):
         rows, batches = (choices.batch, choices.batches) if choices else (script.rows, None)
         tile = tuning.matmul_tile(matrix, rows, batches)
@@ -234,8 +254,9 @@ def _choose_kernel(script: Script, product: Product) -> tuple[Kernel, int, int]:
     batch = choices.batch if choices else tuning.matvec_batch(script.rows)
     batches = choices.batches if choices else script.rows // batch
     groups = batches * product.head_count * ceil_div(matrix.channels, TILE_ROWS)
-    slices, run, own_rows, ahead = tuning.matvec_shape(matrix, batch, groups)
+    slices, run, own_rows, ahead = tuning.matvec_shape(matrix, batch, groups, product.mixed)
     constants |= {"batch": batch, "run": run, "rows": own_rows, "ahead": ahead}
+    constants["mixed_choices"] = product.mixed
     shader = "matvec_int8" if product.operand.packing == Packing.INT8 else "matvec"
     return kernel(shader, slices * TILE_ROWS, **constants), batch, TILE_ROWS
 
@@ -264,14 +285,17 @@ def multiply(script: Script, product: Product) -> None:
         arguments |= {"choices": choices.per_row, "first_expert": choices.first_expert}
         arguments["rows_per_input"] = script.rows * choices.per_row // operand.rows
         arguments |= {"expert_scale": product.scale, "expert_up_scale": product.up_scale}
-    if operand.packing != Packing.HALF:
+    if operand.packing == Packing.NONE:
+        arguments["norm"] = script.norm_at(operand.norm)
+    elif operand.packing != Packing.HALF:
         overwrites = product.then and product.then.region.buffer is operand.region.buffer
         handover = hand_over(script, None if overwrites else product.then)
         buffers |= handover.buffers
         arguments |= handover.arguments
 
     channels = product.channels or range(matrix.channels)
-    channel_work = 2 * batches * batch * matrix.columns * (1 + matrix.gated) * product.head_count
+    matrices = (1 + matrix.gated) * product.head_count * product.mixed
+    channel_work = 2 * batches * batch * matrix.columns * matrices
     most = min(script.tuning.work_limit // channel_work, script.tuning.group_limit * height)
     for window, weights in matrix.windows(channels, most):
         chunk, skipped = divmod(window.start, matrix.chunk_channels)

@@ -6,7 +6,7 @@ from dllama.backends.vulkan.memory import Region, ceil_div
 from dllama.backends.vulkan.pipelines import kernel
 from dllama.backends.vulkan.products import Operand, Packing, hand_over, pack_halves
 from dllama.backends.vulkan.script import Script
-from dllama.graph.formula import MAX_TERMS, Postfix
+from dllama.graph.formula import MAX_TERMS, Postfix, Vector
 from dllama.graph.ops import Add, Map, Normalize
 
 # As formula.glsl numbers them, from 1.
@@ -18,6 +18,10 @@ _TERM_KINDS = (
 
 
 def add(script: Script, op: Add, then: Operand | None) -> None:
+    if not op.norm:  # columns are then independent, so it can spread out and pack the next operand
+        dst, src = script.graph.whole(op.dst), script.graph.whole(op.src)
+        map_values(script, Map(dst, dst + (src + Vector(op.bias) if op.bias else src)), then)
+        return
     script.run(
         kernel("add", script.tuning.threads),
         (script.rows, 1, 1),
@@ -25,7 +29,7 @@ def add(script: Script, op: Add, then: Operand | None) -> None:
         width=script.graph.buffers[op.dst],
         bias=script.vector_at(op.bias),
         norm=script.norm_at(op.norm),
-        eps=op.norm.eps if op.norm else 0,
+        eps=op.norm.eps,
     )
 
 

@@ -10,8 +10,10 @@ from dllama.backends.vulkan.weights import TILE_ROWS, Layout, Matrix
 from dllama.graph.graph import Graph
 from dllama.graph.ops import Attend, Scan
 from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.weight_formats import FORMATS
 
 _SMALL_SHARED_BYTES = 16 << 10
+_THIN_CHANNELS, _THIN_ROWS = 512, 4  # more channels give the cores enough whole tiles
 _STAGED_BYTES = 8  # of shared memory that operand.glsl takes for an invocation
 _WIDE_UNITS = ("f16", "bf16", "q5_k", "q6_k")  # formats whose unit is four or five loads
 _LARGE_TILE = 128
@@ -173,16 +175,28 @@ class Tuning:
     def matvec_batch(self, rows: int) -> int:
         return min(self.row_bucket(rows), 4 if self.modest else 8)
 
-    def matvec_shape(self, matrix: Matrix, batch: int, groups: int) -> MatvecShape:
-        """Keeps enough loads under way to fill the memory bus, within the registers."""
-        tiles, layout = 1 + matrix.gated, matrix.layout
+    def is_thin(self, matrix: Matrix, rows: int) -> bool:
+        """Whether matvec_thin.comp takes it."""
+        floats = not FORMATS[matrix.layout.format].quantized
+        return floats and matrix.channels <= _THIN_CHANNELS and rows <= _THIN_ROWS
+
+    def most_slices(self, matrix: Matrix, batch: int) -> int:
+        tiles = 1 + matrix.gated
         slice_bytes = 4 * batch * (tiles * TILE_ROWS + 1) + _STAGED_BYTES * TILE_ROWS
         most = min(
             (self.shared_bytes - 64) // slice_bytes,
             self.max_threads // TILE_ROWS // (tiles if batch <= 2 else 2),
         )
+        return min(most, 4) if self.modest else most
+
+    def matvec_shape(self, matrix: Matrix, batch: int, groups: int, mixed: int = 1) -> MatvecShape:
+        """Keeps enough loads under way to fill the memory bus, within the registers.
+
+        Each of the `mixed` experts of a workgroup gets as many slices.
+        """
+        tiles, layout, most = 1 + matrix.gated, matrix.layout, self.most_slices(matrix, batch)
         if self.modest:
-            return MatvecShape(min(most, 4), 1, 1, False)
+            return MatvecShape(most // mixed * mixed, 1, 1, False)
         light = layout.block_units == 1 and layout.wide_pieces <= 2
         run, rows, ahead, teams_per_core = 1, 1, True, 32
         if batch > 2:
@@ -197,7 +211,8 @@ class Tuning:
             run = math.gcd(2, matrix.units)
         slices = max(8 if batch <= 2 else 4, power_below(self.cores * teams_per_core // groups))
         turns = ceil_div(matrix.units // run, rows)
-        return MatvecShape(even_share(turns, min(slices, most)), run, rows, ahead)
+        each = even_share(turns, max(1, min(slices, most) // mixed))
+        return MatvecShape(mixed * each, run, rows, ahead)
 
     def matmul_tile(self, matrix: Matrix, rows: int, batches: int | None = None) -> MatmulTile:
         """The largest tile that keeps most cores busy. With `batches`, one of exactly `rows`."""
