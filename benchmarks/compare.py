@@ -9,14 +9,17 @@ from collections import defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
+from benchmarks.figures import Table, add_save_flags
 from benchmarks.models import model_file
-from benchmarks.programs import add_peer_flag, dllama, output, print_header, print_row
+from benchmarks.programs import add_peer_flag, dllama, output
 from dllama.backends.cpu.host import read_bandwidth
 from dllama.library.open import open_checkpoint
 
 PHASES = ("prefill", "decode")
 _PEER_SETTINGS = {"flash_attn": "fa", "n_ubatch": "ub", "n_cpu_moe": "ncmoe", "n_threads": "t"}
+_USUAL_PROMPT = 512
 
 
 @dataclass(frozen=True)
@@ -32,31 +35,34 @@ class Case:
         return f"{self.model.stem}, {where}" + (f", depth {self.depth}" if self.depth else "")
 
 
-def _setting(test: dict[str, object]) -> str:
-    return " ".join(f"-{flag} {int(test[name])}" for name, flag in _PEER_SETTINGS.items())
+def _setting(test: dict[str, Any], tests: list[dict[str, Any]]) -> str:
+    varied = {n: f for n, f in _PEER_SETTINGS.items() if any(t[n] != test[n] for t in tests)}
+    return " ".join(f"-{flag} {int(test[name])}" for name, flag in varied.items())
 
 
-def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, object], list[float]]:
+def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, str], list[float]]:
     """Tokens/s by phase and by setting."""
     # It counts the output head as one more layer.
     layers = round(case.share * (len(open_checkpoint(str(case.model)).config.layers) + 1))
     # Short prompts are over before a GPU has raised its clock, so only the last such test counts.
-    prompts = ",".join([str(args.prefill)] * (5 if case.share == 1 else 1))
+    short = case.share == 1 and args.prefill <= _USUAL_PROMPT
+    prompts = ",".join([str(args.prefill)] * (5 if short else 1))
     done = output(
         args.llama_cpp / "llama-bench",
         *("-m", case.model, "-t", case.threads, "-ngl", layers, "-d", case.depth),
         *("-p", prompts, "-n", args.decode, "-r", args.repeats + args.warm_ups),
         *("-fa", args.flash_attention, "-o", "json", *args.peer_flags),
     )
+    tests = json.loads(done.stdout)
     return {
-        (PHASES[bool(test["n_gen"])], _setting(test)): test["samples_ts"][args.warm_ups :]
-        for test in json.loads(done.stdout)
+        (PHASES[bool(test["n_gen"])], _setting(test, tests)): test["samples_ts"][args.warm_ups :]
+        for test in tests
     }
 
 
-def compare(case: Case, args: argparse.Namespace) -> None:
+def compare(case: Case, args: argparse.Namespace, table: Table) -> None:
     ours: dict[str, list[float]] = defaultdict(list)
-    theirs: dict[tuple[str, object], list[float]] = defaultdict(list)
+    theirs: dict[tuple[str, str], list[float]] = defaultdict(list)
     for _ in range(args.rounds):
         for key, runs in run_peer(case, args).items():
             theirs[key] += runs
@@ -80,12 +86,15 @@ def compare(case: Case, args: argparse.Namespace) -> None:
                 reading += f", {rate * 1e9 / read_bandwidth(case.threads):.0%} of a plain read"
         spread = (max(ours[phase]) - min(ours[phase])) / speed / 2
         figures = f"{speed:,.1f} ±{spread:.0%}", f"{peer:,.1f}", f"{speed / peer:.2f}×"
-        print_row(case, phase, *figures, reading, setting)
+        unusual = phase == "prefill" and args.prefill != _USUAL_PROMPT
+        work = f"prefill of {args.prefill:,}" if unusual else phase
+        table.add(" ".join([str(case), *args.flags]), work, *figures, reading, setting)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_peer_flag(parser)
+    add_save_flags(parser)
     add = parser.add_argument
     add(
         "models",
@@ -96,7 +105,7 @@ def main() -> None:
     add("--threads", type=int, nargs="+", default=[2])
     add("--accelerator", type=Fraction, nargs="+", default=[Fraction(0)], help="0, 1/2, 1, ...")
     add("--depth", type=int, nargs="+", default=[0])
-    add("-p", "--prefill", type=int, default=512)
+    add("-p", "--prefill", type=int, default=_USUAL_PROMPT)
     add("-n", "--decode", type=int, default=128)
     add("-r", "--repeats", type=int, default=3)
     add("--rounds", type=int, default=1, help="turns for each engine, to even out a noisy machine")
@@ -106,9 +115,10 @@ def main() -> None:
     add("--peer-flags", type=shlex.split, default=[], help="more for llama-bench: '-ub 512,2048'")
     args = parser.parse_args()
 
-    print_header("Case", "Phase", "dllama", "llama.cpp", "Ratio", "Weights read", "Its best")
+    figures = "dllama", "llama.cpp", "Ratio", "Weights read", "Its best"
+    table = Table(args, ("Case", "Phase"), figures)
     for name, *rest in itertools.product(args.models, args.threads, args.accelerator, args.depth):
-        compare(Case(model_file(name, args.folder), *rest), args)
+        compare(Case(model_file(name, args.folder), *rest), args, table)
 
 
 if __name__ == "__main__":

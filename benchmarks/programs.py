@@ -33,8 +33,12 @@ def dllama(*arguments: object) -> Any:
     return json.loads(output(*DLLAMA, *arguments, "--json").stdout)
 
 
+def markdown_row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
 def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(markdown_row(*cells), flush=True)
 
 
 def print_header(*titles: str) -> None:

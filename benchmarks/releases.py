@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from benchmarks.figures import Table, add_save_flags
 from benchmarks.models import model_file
-from benchmarks.programs import print_header, print_row
 
 # It runs under either release, so it imports nothing of the benchmarks.
 _TIMER = """
@@ -50,7 +50,7 @@ def loaded(package_folder: Path, *settings: object) -> Iterator[_Timer]:
         yield tokens_per_second
 
 
-def compare(case: str, timers: list[_Timer], args: argparse.Namespace) -> None:
+def compare(case: str, timers: list[_Timer], args: argparse.Namespace, table: Table) -> None:
     for phase, work in (("prefill", (args.prefill, 0)), ("decode", (1, args.decode))):
         if not getattr(args, phase):
             continue
@@ -61,11 +61,12 @@ def compare(case: str, timers: list[_Timer], args: argparse.Namespace) -> None:
                 speeds[side].append([timers[side](*work) for _ in range(args.warm_ups + 1)][-1])
         low, middle, high = statistics.quantiles(a / b - 1 for a, b in zip(*speeds, strict=True))
         medians = (f"{statistics.median(each):,.1f}" for each in speeds)
-        print_row(case, phase, *medians, f"{middle:+.1%}", f"{low:+.1%} to {high:+.1%}")
+        table.add(case, phase, *medians, f"{middle:+.1%}", f"{low:+.1%} to {high:+.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    add_save_flags(parser)
     add = parser.add_argument
     add("models", nargs="+", help="GGUF files, or random ones by name: 8b-q4_k_m")
     add("--release", type=Path, required=True, metavar="FOLDER", help="from pip install --target")
@@ -79,21 +80,23 @@ def main() -> None:
     add("--warm-ups", type=int, default=1, help="in each turn")
     args = parser.parse_args()
 
-    print_header("Case", "Phase", "This checkout", "The release", "Change", "Middle half of turns")
+    figures = "This checkout", "The release", "Change", "Middle half of turns"
+    table = Table(args, ("Case", "Phase"), figures)
     context = args.depth + args.prefill + args.decode + 64
     with ExitStack() as stack:
         cases = {}
         for name, share in itertools.product(args.models, args.accelerator):
             options = {"accelerator": share, "nthreads": args.threads, "max_seq_len": context}
             settings = str(model_file(name, args.folder)), options, args.depth
-            cases[f"{name}, accelerator {share}"] = [
+            depth = f", depth {args.depth}" * bool(args.depth)
+            cases[f"{name}, accelerator {share}{depth}"] = [
                 stack.enter_context(loaded(folder, *settings))
                 for folder in (Path(__file__).parents[1], args.release)
             ]
         for timer in itertools.chain(*cases.values()):
             timer(1, 1)  # all have loaded before any is timed
         for case, timers in cases.items():
-            compare(case, timers, args)
+            compare(case, timers, args, table)
 
 
 if __name__ == "__main__":

@@ -114,3 +114,32 @@ def test_a_convolution_in_chunks(pair, dispatches):
     programs = pair(s, s.graph([op], {"x": 370, "y": 300}), binding_limit=16 << 10)
     converse(programs, lambda rows: s.input(rows, 370))
     assert any(d.arguments.get("first_piece") for d in dispatches)
+
+
+@pytest.mark.parametrize(("kind", "width"), [("f32", 70), ("f16", 2200), ("bf16", 64)])
+def test_a_thin_matrix_reads_its_rows_unpacked(pair, dispatches, kind, width):
+    s = Sketch()
+    ops = [
+        Map(Columns("h", 0, width), tanh(Columns("x", 0, width))),
+        MatMul("h", "y", (s.matrix(kind, 37, width),), (s.vector(37),), s.norm(width)),
+    ]
+    programs = pair(s, s.graph(ops, {"x": width, "h": width, "y": 37}))
+    for rows, thin in ((1, True), (3, True), (5, False)):
+        dispatches.clear()
+        assert error(programs, s.input(rows, width)) < TOLERANCE["f32"]
+        assert any(d.kernel.shader == "matvec_thin" for d in dispatches) == thin
+
+
+@pytest.mark.parametrize(("tuning", "mixes_itself"), [(LARGE_GPU, True), ({}, False)])
+def test_one_product_adds_up_the_choices_if_a_workgroup_has_room(
+    pair, dispatches, tuning, mixes_itself
+):
+    s, matrices = Sketch(), ((96, 64), (96, 64), (64, 96))
+    gate, up, down = (s.matrix("f32", *shape, experts=9) for shape in matrices)
+    bias = s.floats(s.input(9, 64))
+    op = Experts("x", "y", "routes", gate, up, down, "silu", None, 6, 2, 9, 12, down_bias=bias)
+    graph = s.graph([op], {"x": 64, "y": 64, "routes": 12}, inputs=("x", "routes"))
+    routes = s.rng.uniform(0.1, 1, (1, 12)).astype(np.float32)
+    routes[:, ::2] = 10, 0, 2, 11, 5, 7  # two are held elsewhere
+    assert error(pair(s, graph, **tuning), s.input(1, 64), more=[routes]) < TOLERANCE["f32"]
+    assert any(d.kernel.shader == "mix" for d in dispatches) != mixes_itself
