@@ -1,4 +1,4 @@
-"""The published figures: a benchmark saves its rows in docs/figures, and the tables come from those."""
+"""The published figures: benchmarks save rows in docs/figures, and the tables come from those."""
 
 import argparse
 import csv
