@@ -7,10 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from dllama.formats.encoding import MIXES
+from dllama.library.mixes import formats_under
 from dllama.library.write import write_gguf
-from dllama.models import names, synthetic
+from dllama.models import synthetic
 from dllama.models.blocks.attention import Attention
 from dllama.models.blocks.mixture import Mixture
+from dllama.models.config import ModelConfig
 from dllama.models.rope import RopeConfig
 from dllama.text.vocabulary import CONTROL, NORMAL, SPACE, UNKNOWN, Vocabulary
 
@@ -40,8 +43,8 @@ def model_file(name: str, folder: Path) -> Path:
     if not path.exists():
         config = SHAPES[shape]
         formats = synthetic.as_released(config, quantisation)
-        if quantisation == "q4_k_m":
-            formats = _q4_k_m(len(config.layers))
+        if quantisation in MIXES:
+            formats = _mix(config, quantisation)
         folder.mkdir(parents=True, exist_ok=True)
         checkpoint = synthetic.random_checkpoint(path.stem, config, formats)
         words = _made_up_words(config.vocab)
@@ -57,17 +60,6 @@ def _made_up_words(size: int) -> Vocabulary:
     return Vocabulary("llama", tokens, types, [0.0] * size, bos_id=1, end_ids=(2,))
 
 
-def _q4_k_m(layers: int) -> Callable[[str], str]:
-    """The usual mix: Q6_K for the head, and for V and down in half of the layers."""
-    edge = layers // 8
-
-    def format_of(tensor: str) -> str:
-        if re.search(r"time_mix_[wavg][12]", tensor):  # llama.cpp leaves RWKV's factors as they are
-            return "f16"
-        if match := re.match(r"blk\.(\d+)\.(attn_v|ffn_down)", tensor):
-            layer = int(match[1])
-            if not edge <= layer < layers - edge or (layer - edge) % 3 == 2:
-                return "q6_k"
-        return "q6_k" if tensor == names.HEAD else "q4_k"
-
-    return format_of
+def _mix(config: ModelConfig, name: str) -> Callable[[str], str]:
+    formats = formats_under(config, name)
+    return lambda tensor: formats.get(tensor, "f16")  # RWKV's factors

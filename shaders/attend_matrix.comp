@@ -4,6 +4,7 @@
 // known.
 #extension GL_GOOGLE_include_directive : require
 #extension GL_KHR_shader_subgroup_shuffle : require
+#extension GL_KHR_shader_subgroup_vote : require
 #include "matrices.glsl"
 layout(local_size_x_id = 0) in;
 #include "common.glsl"
@@ -15,6 +16,8 @@ layout(constant_id = 6) const uint STRETCH = 32;  // keys at a time; divides PAG
 layout(constant_id = 7) const uint SLICES = 1;
 
 const uint THREADS = gl_WorkGroupSize.x;
+// A query's `top` may lag this far behind its largest score, so that its outputs seldom need to fade.
+const float SLACK = 8.0;
 const uint FADES_AT = STRETCH / 8;  // in a row of scores, past the weights that replace them
 // Both are padded against bank conflicts.
 const uint PITCH = OCTETS + 1, SCORE_PITCH = (N / 4 > FADES_AT ? FADES_AT + N / 4 : STRETCH / 4) + 1;
@@ -66,30 +69,45 @@ vec4 whole_scores(uint quad) {
     return whole;
 }
 
-// Turns each row of scores into f16 weights, and N copies of what the earlier outputs fade by.
-void weigh(uint start, bool present) {
+bool all_see(uint start) {
+    if (BOTH_WAYS) return start + STRETCH <= last_key + 1;
+    return start + STRETCH <= run.position + 1 && last_key - start < window;
+}
+
+// Turns each row of scores into f16 weights. Returns whether the earlier outputs must fade, and then
+// leaves N copies of by how much.
+bool weigh(uint start, bool present) {
     const uint at = line * SCORE_PITCH, first = start + 4 * OWN_QUADS * share;
-    const float earlier_top = top;
     vec4 own[OWN_QUADS];
     [[unroll]] for (uint i = 0; i < OWN_QUADS; i++) {
         own[i] = whole_scores(share * OWN_QUADS + i);
-        [[unroll]] for (uint j = 0; j < 4; j++) {
-            own[i][j] = present && sees(query, first + 4 * i + j) ? capped(own[i][j]) : LOWEST;
-        }
-        top = max(top, largest(own[i]));
+        [[unroll]] for (uint j = 0; j < 4; j++) own[i][j] = capped(own[i][j]);
     }
-    [[unroll]] for (uint s = 1; s < SHARES; s *= 2) top = max(top, subgroupShuffleXor(top, s * M));
-    const float fade = exp2(earlier_top - top);
-    total *= fade;
+    if (!present || !all_see(start)) {
+        [[unroll]] for (uint i = 0; i < 4 * OWN_QUADS; i++) {
+            own[i / 4][i % 4] = present && sees(query, first + i) ? own[i / 4][i % 4] : LOWEST;
+        }
+    }
+    float highest = top;
+    [[unroll]] for (uint i = 0; i < OWN_QUADS; i++) highest = max(highest, largest(own[i]));
     wait_for_slices();
+    const bool fades = subgroupAny(highest > top + SLACK);
+    if (fades) {
+        [[unroll]] for (uint s = 1; s < SHARES; s *= 2) {
+            highest = max(highest, subgroupShuffleXor(highest, s * M));
+        }
+        const float fade = exp2(top - highest);
+        top = highest, total *= fade;
+        [[unroll]] for (uint i = 0; i < N / 4; i += SHARES) {
+            scores[at + FADES_AT + (i + share) % (N / 4)] = uvec4(floatBitsToUint(fade));
+        }
+    }
     [[unroll]] for (uint i = 0; i < OWN_QUADS; i += 2) {
         const Octet weights = Octet(exp2(own[i] - top), exp2(own[i + 1] - top));
         total += sum(weights.first + weights.second);
         scores[at + (share * OWN_QUADS + i) / 2] = as_halves(weights);
     }
-    [[unroll]] for (uint i = 0; i < N / 4; i += SHARES) {
-        scores[at + FADES_AT + (i + share) % (N / 4)] = uvec4(floatBitsToUint(fade));
-    }
+    return fades;
 }
 
 void main() {
@@ -127,20 +145,26 @@ void main() {
         fetch(start + stride, stride);
         barrier();
         Right right;
-        [[unroll]] for (uint n = 0; n < STRETCH / N; n++) {
-            Sums sums = Sums(0.0);
-            [[unroll]] for (uint k = 0; k < LEFTS; k++) {
+        // Side by side, so that no product waits for the one before it.
+        Sums sums[STRETCH / N];
+        [[unroll]] for (uint n = 0; n < STRETCH / N; n++) sums[n] = Sums(0.0);
+        [[unroll]] for (uint k = 0; k < LEFTS; k++) {
+            [[unroll]] for (uint n = 0; n < STRETCH / N; n++) {
                 coopMatLoad(right, factors, n * N * PITCH + keys_at + k * K / 8, PITCH, BY_COLUMNS);
-                sums = coopMatMulAdd(own_queries[k], right, sums);
+                sums[n] = coopMatMulAdd(own_queries[k], right, sums[n]);
             }
-            coopMatStore(sums, scores, scores_at + n * N / 4, SCORE_PITCH, BY_ROWS);
+        }
+        [[unroll]] for (uint n = 0; n < STRETCH / N; n++) {
+            coopMatStore(sums[n], scores, scores_at + n * N / 4, SCORE_PITCH, BY_ROWS);
         }
         wait_for_slices();
-        weigh(start, present);
+        const bool fading = weigh(start, present);
         subgroupBarrier();
-        Sums fades;
-        coopMatLoad(fades, scores, scores_at + FADES_AT, SCORE_PITCH, BY_ROWS);
-        [[unroll]] for (uint n = 0; n < OUTPUTS; n++) outputs[n] *= fades;
+        if (fading) {
+            Sums fades;
+            coopMatLoad(fades, scores, scores_at + FADES_AT, SCORE_PITCH, BY_ROWS);
+            [[unroll]] for (uint n = 0; n < OUTPUTS; n++) outputs[n] *= fades;
+        }
         [[unroll]] for (uint k = 0; k < STRETCH / K; k++) {
             Left weights;
             coopMatLoad(weights, scores, scores_at + k * K / 8, SCORE_PITCH, BY_ROWS);

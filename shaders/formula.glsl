@@ -54,7 +54,8 @@ float exact_gelu(float x) {
     const float a = min(abs(x), 6.0);
     const float high = ((2.9040707e-5 * a - 7.3230714e-4) * a + 7.9537314e-3) * a - 5.3205024e-2;
     const float series = ((high * a - 4.5893489e-1) * a - 1.1511449) * a - 9.9999910e-1;
-    return (x < 0.0 ? 0.0 : x) - a * exp2(series);
+    // A driver may take a comparison with zero for max(), which drops a NaN.
+    return isnan(x) ? x : max(x, 0.0) - a * exp2(series);
 }
 
 float function_of(uint kind, float x) {

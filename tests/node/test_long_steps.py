@@ -144,7 +144,7 @@ def test_the_plan_counts_what_a_long_step_takes(borrowed):
         spec, program = engine.runner.spec, engine.runner.node._parts[0].program
         last_logits(engine, random_prompt(602))
         buffers = [*program._memory._scratch.values(), *program._loans._memory._buffers]
-        taken = sum(b.size for b in [*buffers, program._weights.landing] if not b._on_host)
+        taken = sum(b.size for b in [*buffers, program._weights.landing] if not b.on_host)
     assert taken <= Needs.of(spec, spec.whole).memory(600) <= 3 * taken
     with pytest.raises(UsageError, match=r"--gpu-prompts 16 cannot be met: .* lacks the"):
         on(MIXTURE)(gpu_prompts=16, max_gpu_memory="391M", **CPU_MOE)

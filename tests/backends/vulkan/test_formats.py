@@ -1,5 +1,6 @@
 """Weight formats on Vulkan: their size, a large GPU's kernel shapes, and their smallest scales."""
 
+import numpy as np
 import pytest
 
 from dllama.graph.ops import Attend, GatedMatMul, MatMul, Rope
@@ -42,7 +43,9 @@ def test_the_kernel_shapes_of_a_large_gpu(pair, kind):
     graph = s.graph([op], {"x": width, "y": 70}, activations="q80")
     programs = pair(s, graph, "dot", modest=False, cores=132)
     for rows in (1, 4):
-        assert error(programs, s.input(rows, width)) < 1e-3  # both round to the same int8
+        x = s.rng.integers(-127, 128, (rows, width)).astype(np.float32)
+        x[:, ::32] = 127  # so that rounding to int8 is exact, and no device meets a tie
+        assert error(programs, x / 64) < 1e-3
 
 
 @pytest.mark.parametrize("tier", TIERS, ids="vulkan-{}".format)

@@ -130,7 +130,7 @@ def test_a_thin_matrix_reads_its_rows_unpacked(pair, dispatches, kind, width):
         assert any(d.kernel.shader == "matvec_thin" for d in dispatches) == thin
 
 
-@pytest.mark.parametrize(("tuning", "mixes_itself"), [(LARGE_GPU, True), ({}, False)])
+@pytest.mark.parametrize(("tuning", "mixes_itself"), [(LARGE_GPU, True), ({"modest": True}, False)])
 def test_one_product_adds_up_the_choices_if_a_workgroup_has_room(
     pair, dispatches, tuning, mixes_itself
 ):
