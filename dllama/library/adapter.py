@@ -7,7 +7,7 @@ from pathlib import Path
 from dllama.errors import UsageError
 from dllama.formats.adapters import CONFIG, WEIGHTS, Adapter, read_gguf_adapter, read_peft
 from dllama.formats.mapped import MappedFile, blaming
-from dllama.library.hub import is_repository, locate
+from dllama.library.hub import is_repository, locate, plain_name
 from dllama.library.weights import is_gguf
 
 
@@ -26,11 +26,11 @@ def open_adapter(name: str, scale: float | None = None) -> Adapter:
 def _locate(name: str) -> Path:
     if not name.strip():
         raise UsageError("the name of the adapter is empty")
-    if not is_repository(name):
+    if not is_repository(repo := plain_name(name)):
         return locate(name)
-    config = locate(f"{name.strip()}:{CONFIG}")
+    config = locate(f"{repo}:{CONFIG}")
     if not any(config.with_name(weights).exists() for weights in WEIGHTS):
         with suppress(UsageError):
-            return locate(f"{name.strip()}:{WEIGHTS[0]}")
-        return locate(f"{name.strip()}:{WEIGHTS[1]}")
+            return locate(f"{repo}:{WEIGHTS[0]}")
+        return locate(f"{repo}:{WEIGHTS[1]}")
     return config

@@ -189,7 +189,8 @@ def files_named(name: str, listed: Iterable[str]) -> list[str]:
 def _matches(files: list[str], pick: str) -> list[str]:
     """A file by its name, or those whose name ends in a quantisation, in any letter case."""
     if named := [f for f in files if pick in (f, PurePosixPath(f).name) and "." in pick]:
-        return sorted({part_names(file)[0] for file in named})
+        # A trainer leaves checkpoints in folders, with files of the same names.
+        return sorted({part_names(file)[0] for file in ([pick] if pick in named else named)})
     ending = re.compile(rf"(.*[-._/])?{re.escape(pick)}(-\d{{5}}-of-\d{{5}})?\.\w+", re.I)
     found = [file for file in model_files(files) if ending.fullmatch(file)]
     # GGUF repositories may still hold the same models in llama.cpp's older .bin formats.

@@ -403,8 +403,9 @@ def test_what_is_no_adapter_for_the_model(tmp_path):
     assert "for a rwkv7 model" in refusal("llama", "rwkv7")
     vision = edited(tmp_path, lambda _: pair("base_model.model.model.vision_tower.q_proj"))
     assert "never run" in refusal(vision, "gemma3")
-    with pytest.raises(UsageError, match="give it with --lora"):
-        open_checkpoint(str(ADAPTERS / "llama/adapter.gguf"))
+    for adapter in ("llama", "llama/adapter.gguf"):
+        with pytest.raises(UsageError, match="give it with --lora"):
+            open_checkpoint(str(ADAPTERS / adapter))
     assert "--lora-scale" in refusal("llama", scale=float("nan"))
     with pytest.raises(UsageError, match="--lora-scale needs --lora"):
         dllama.load(TinyModel("llama").path, lora_scale=2)

@@ -24,10 +24,13 @@ COMMIT = "c0ffee" + "0" * 34
 CLIENT = """
 import json, sys
 from dllama.errors import DllamaError, UsageError
+from dllama.library.adapter import open_adapter
 from dllama.library.open import open_checkpoint, open_tokenizer
 
-def attempt(model, tokenizer=None):
+def attempt(model, tokenizer=None, adapter=None):
     try:
+        if adapter:
+            return [path.name for path in open_adapter(adapter).files]
         if model is None:
             return open_tokenizer(tokenizer).size
         return [path.name for path in open_checkpoint(model, tokenizer).files]
@@ -140,6 +143,16 @@ def test_a_folder_is_fetched_once_and_without_extras(hub):
     assert hub.fetched() == wanted
     assert hub.open("test/mistral") == [parts]
     assert not hub.requests and not hub.client_was_imported
+
+
+def test_an_adapter_is_fetched_without_its_trainers_checkpoints(hub):
+    files = ["adapter_config.json", "adapter_model.safetensors"]
+    hub.repos["test/lora"] = {
+        at + name: FIXTURES / "adapters/llama" / name for at in ("", "last/") for name in files
+    }
+    names = [[None, None, name] for name in ("https://huggingface.co/test/lora", "test/lora")]
+    assert hub.open(*names) == [files] * 2 and set(hub.sent) == set(files)
+    assert hub.open(*names) == [files] * 2 and not hub.requests
 
 
 def test_a_quant_is_picked_once_and_an_address_is_a_name(hub):
