@@ -143,3 +143,14 @@ def test_one_product_adds_up_the_choices_if_a_workgroup_has_room(
     routes[:, ::2] = 10, 0, 2, 11, 5, 7  # two are held elsewhere
     assert error(pair(s, graph, **tuning), s.input(1, 64), more=[routes]) < TOLERANCE["f32"]
     assert any(d.kernel.shader == "mix" for d in dispatches) != mixes_itself
+
+
+@pytest.mark.slow
+def test_earlier_keys_fade_when_much_higher_scores_follow(pair):
+    s, rows = Sketch(), 130
+    op = Attend("x", "y", 1, 1, 32, 1, 0, Rope(()), 1.0, state=State("cache", PAGES))
+    graph = s.graph([op], {"x": 96, "y": 32}, kv_type="f16", activations="q80")
+    x = s.input(rows, 96)
+    x[:, :64] = 0
+    x[:, 0], x[:, 32] = 1, np.arange(rows) / 8  # a key's score is an eighth above the last one's
+    assert error(pair(s, graph, "matrix", cores=1), x) < TOLERANCE["f16"]
