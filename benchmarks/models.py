@@ -1,7 +1,6 @@
 """GGUF files of random weights, which both engines run."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from pathlib import Path
 
