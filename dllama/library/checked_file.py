@@ -1,8 +1,8 @@
 """A file of our own making, whose bytes are compared with their checksums before they are used.
 
 Checking it all at the start would fetch it from memory twice. So a chunk is checked when it is
-first wanted, which leaves it in the processor's cache for its reader. Two cores share the chunks of
-one read, as they then share its loading. Where there are more, threads check the next few chunks.
+first wanted, which leaves it in the processor's cache for its reader. Many cores load faster than
+one can check: there, threads check the next few chunks.
 """
 
 import logging
@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -58,9 +58,8 @@ class CheckedFile(MappedFile):
         super().__init__(path)
         self._sums, self._remake = sums, remake
         cores = os.cpu_count() or 1
-        self._checks_ahead = cores > _FEW_CORES
-        # More threads only take cores from those that load.
-        self._pool = ThreadPoolExecutor(min(cores // 2 or 1, _MAX_THREADS))
+        threads = min(cores // 2, _MAX_THREADS)  # more only take cores from those that load
+        self._pool = ThreadPoolExecutor(threads) if cores > _FEW_CORES else None
         self._lock = threading.Lock()
         self._checks: dict[int, Future[bool]] = {}
         self._sound: set[int] = set()
@@ -70,12 +69,9 @@ class CheckedFile(MappedFile):
     def read(self, start: int, stop: int) -> Bytes:
         with self._lock:
             self._forget_old_checks()
-            covering = range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES))
-            wanted = [chunk for chunk in covering if chunk not in self._sound]
-            if not self._checks_ahead:
-                self._delegate(wanted[(len(wanted) + 1) // 2 :])
-            for chunk in wanted:
-                self._check(chunk)
+            for chunk in range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES)):
+                if chunk not in self._sound:
+                    self._check(chunk)
         return super().read(start, stop)
 
     def is_sound(self) -> bool:
@@ -95,18 +91,17 @@ class CheckedFile(MappedFile):
             self._checks.clear()
             self._sound.clear()
 
-    def _delegate(self, chunks: Iterable[int]) -> None:
-        for chunk in chunks:
-            if chunk not in self._checks and chunk not in self._sound:
-                self._checks[chunk] = self._pool.submit(self._matches, chunk)
-                self._resident.append(chunk)
-
     def _check(self, chunk: int) -> None:
-        if self._checks_ahead:
-            self._delegate(range(chunk, min(chunk + 1 + _AHEAD, len(self._sums))))
-        if (delegated := self._checks.pop(chunk, None)) is None:
+        if self._pool:
+            for coming in range(chunk, min(chunk + 1 + _AHEAD, len(self._sums))):
+                if coming not in self._checks and coming not in self._sound:
+                    self._checks[coming] = self._pool.submit(self._matches, coming)
+                    self._resident.append(coming)
+            matches = self._checks.pop(chunk).result()
+        else:
+            matches = self._matches(chunk)
             self._resident.append(chunk)
-        if not (delegated.result() if delegated else self._matches(chunk)):
+        if not matches:
             self._mend(chunk)
         self._sound.add(chunk)
         while len(self._resident) > _RESIDENT:
