@@ -8,14 +8,17 @@ import statistics
 import sys
 from itertools import cycle, islice
 
-from benchmarks.programs import DLLAMA, print_header, print_row
+from benchmarks.programs import print_header, print_row
 from benchmarks.start import PROMPT, measure
 
-_UNCHECKED = """
-from dllama.cli.main import main
+# The process is prepared before NumPy is imported, as in a real start.
+_START = """
+import sys
+from dllama.cli import main
+main._prepare_process()
 from dllama.library import checked_file
-checked_file.CheckedFile.read = checked_file.MappedFile.read
-main()
+checked_file.CheckedFile.read = checked_file.{reader}.read
+main.run(sys.argv[1:])
 """
 
 
@@ -29,8 +32,8 @@ def main() -> None:
     for model in args.models:
         words = ["inference", "--model", model, "--prompt", PROMPT, "--max-tokens", 1]
         commands: list[list[object]] = [
-            [*program, *words, "--accelerator", 0]
-            for program in (DLLAMA, [sys.executable, "-c", _UNCHECKED])
+            [sys.executable, "-c", _START.format(reader=reader), *words, "--accelerator", 0]
+            for reader in ("CheckedFile", "MappedFile")
         ]
         measure(commands[0])
         orders = islice(cycle((1, -1)), args.repeats)
