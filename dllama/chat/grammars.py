@@ -37,6 +37,27 @@ class Calls:
         return self.forced or bool(function.strict)
 
 
+def chosen_calls(
+    shape: CallFormat,
+    functions: Sequence[Function],
+    choice: str,
+    allowed: Sequence[str] | None = None,
+    several: bool = True,
+) -> Calls | None:
+    """`choice` is "none", "auto" or "required", among the functions that are `allowed`."""
+    if allowed is not None:
+        by_name = {function.name: function for function in reversed(functions)}
+        if unknown := [name for name in allowed if name not in by_name]:
+            problem = f"tool_choice names {unknown[0][:128]}, which is not among the tools"
+            raise InvalidField("tool_choice", problem)
+        functions = [by_name[name] for name in dict.fromkeys(allowed)]
+    if choice == "required" and not functions:
+        raise InvalidField("tool_choice", "tool_choice asks for a call, but there are no tools")
+    if choice == "none" or not functions:
+        return None
+    return Calls(shape, functions, choice == "required", several)
+
+
 def json_rule(response_format: ResponseFormat | None) -> str | None:
     if not response_format or (schema := response_format.wanted) is None:
         return None

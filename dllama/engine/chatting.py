@@ -1,15 +1,15 @@
 """What `LLM.chat` asks of a reply, as a prompt, a grammar and a reader."""
 
 import json
-import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from dllama.chat.conversation import Conversations
-from dllama.chat.grammars import Calls, json_rule, locating_faults, reply_grammar
+from dllama.chat.grammars import Calls, chosen_calls, json_rule, locating_faults, reply_grammar
+from dllama.chat.guidance_cache import GuidanceCache
 from dllama.chat.messages import Function, JsonSchema, Message, NamedSchema, ResponseFormat
 from dllama.chat.parser import ReplyParser
 from dllama.chat.reader import ReplyReader
@@ -17,9 +17,6 @@ from dllama.engine.requests import Continuation
 from dllama.errors import InvalidField, UsageError
 from dllama.models.checkpoint import Checkpoint
 from dllama.text.stream import TextStream
-
-if TYPE_CHECKING:
-    from dllama.chat.guidance import Guidance
 
 T = TypeVar("T")
 _MODES = ("auto", "none", "required")
@@ -57,8 +54,7 @@ class _Schema(ResponseFormat):
 class Chatting:
     def __init__(self, checkpoint: Checkpoint, conversations: Conversations) -> None:
         self._checkpoint, self._conversations = checkpoint, conversations
-        self._guidances: dict[bool, Guidance] = {}
-        self._lock = threading.Lock()
+        self._guidances = GuidanceCache(checkpoint.tokenizer, checkpoint.choosable)
 
     def prompt(self, messages: Sequence[Mapping[str, Any]], wishes: Wishes) -> list[int]:
         """Without tools, the template gets the messages as they are."""
@@ -88,8 +84,9 @@ class Chatting:
         if grammar := reply_grammar(known, reasoning, answer, calls, conversations.stop_strings):
             if ignore_eos:
                 raise UsageError("ignore_eos cannot go with tools or a schema, which end a reply")
+            guidance = self._guidances.get(tokens.markers(bool(calls)), tokens.ends)
             with locating_faults(schema, calls):
-                request.constraint = self._guidance(bool(calls)).constraint(grammar)
+                request.constraint = guidance.constraint(grammar)
         if not ignore_eos:
             request.end_ids = tokens.ends
         if wishes.logprobs is not None and wishes.logprobs is not False:
@@ -101,7 +98,7 @@ class Chatting:
         if reasoning is None:
             return {}
         known, thinks = self._conversations.format, reasoning not in (False, "none")
-        if thinks and not (known.thinking or known.channels):
+        if thinks and not known.reasons:
             name = self._checkpoint.name
             raise UsageError(f"the chat template of {name} has no reasoning; leave that out")
         effort = {"reasoning_effort": reasoning} if isinstance(reasoning, str) else {}
@@ -109,29 +106,9 @@ class Chatting:
 
     def _calls(self, wishes: Wishes) -> Calls | None:
         functions, choice, shape = wishes.functions, wishes.tool_choice, self._conversations.calls
-        if choice not in _MODES:
-            if not (named := [function for function in functions if function.name == choice]):
-                raise UsageError(f"tool_choice is {', '.join(_MODES)} or a tool's name: {choice!r}")
-            return Calls(shape, named[:1], forced=True, several=False)
-        if choice == "required" and not functions:
-            raise UsageError("tool_choice asks for a call, but there are no tools")
-        is_offered = functions and choice != "none"
-        return Calls(shape, functions, forced=choice == "required") if is_offered else None
-
-    def _guidance(self, with_calls: bool) -> "Guidance":
-        """Made on first use, since it indexes the whole vocabulary."""
-        from dllama.chat.guidance import Guidance
-
-        checkpoint, tokens = self._checkpoint, self._conversations.tokens
-        with self._lock:
-            if with_calls not in self._guidances:
-                self._guidances[with_calls] = Guidance(
-                    checkpoint.tokenizer,
-                    checkpoint.choosable,
-                    tokens.markers(with_calls),
-                    tokens.ends,
-                )
-            return self._guidances[with_calls]
+        if choice in _MODES:
+            return chosen_calls(shape, functions, choice)
+        return chosen_calls(shape, functions, "required", [choice], several=False)
 
 
 def _converted(value: object, kind: type[T], name: str) -> T:

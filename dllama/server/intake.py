@@ -1,16 +1,16 @@
 """Turns a request into work for the engine. This runs beside the event loop."""
 
-import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dllama.chat.conversation import Conversations, Ending
 from dllama.chat.gbnf import gbnf_rule
-from dllama.chat.grammars import Calls, json_rule, locating_faults, reply_grammar
+from dllama.chat.grammars import Calls, chosen_calls, json_rule, locating_faults, reply_grammar
+from dllama.chat.guidance_cache import GuidanceCache
 from dllama.chat.messages import Message
 from dllama.chat.parser import ReplyParser
 from dllama.chat.prefill import Prefill, prefill_of
-from dllama.chat.reply_format import CallFormat, ReplyFormat
+from dllama.chat.reply_format import ReplyFormat
 from dllama.engine.engine import Engine
 from dllama.engine.requests import Constraint, Continuation
 from dllama.engine.sampling import Sampling
@@ -21,7 +21,7 @@ from dllama.server.generation import NO_LIMIT, Chat, Generation, Plain
 from dllama.text.stream import TextStream
 
 if TYPE_CHECKING:
-    from dllama.chat.guidance import GrammarConstraint, Guidance
+    from dllama.chat.guidance import GrammarConstraint
 
 
 class Intake:
@@ -39,8 +39,7 @@ class Intake:
         self._engine, self._tokenizer, self._conversations = engine, engine.tokenizer, conversations
         self._sampling, self._max_tokens, self._ignore_eos = sampling, max_tokens, ignore_eos
         self._model_sampling, self._system = model_sampling or sampling, system
-        self._guidances: dict[tuple[frozenset[int], ...], Guidance] = {}
-        self._guidance_lock = threading.Lock()
+        self._guidances = GuidanceCache(engine.tokenizer, engine.checkpoint.choosable)
 
     def prepare(self, generation: Generation, model: str) -> Exchange:
         """`model` is the name that the reply goes by."""
@@ -87,7 +86,14 @@ class Intake:
     def _chat(self, generation: Generation, chat: Chat) -> list[Choice]:
         conversations = self._templated
         reply_format, tokens = conversations.format, conversations.tokens
-        calls, ids = _calls(chat, conversations.calls), self.encode(chat)
+        calls = chosen_calls(
+            conversations.calls,
+            chat.tools,
+            chat.tool_choice,
+            chat.allowed_tools,
+            chat.several_calls,
+        )
+        ids = self.encode(chat)
         reasoning, begun = tokens.reasoning_after(ids), ""
         if prefill := self._prefill(chat):
             reasoning = "open" if prefill.is_thought else "none"
@@ -163,7 +169,7 @@ class Intake:
     def _held(
         self, grammar: str | None, markers: Mapping[int, str], ends: frozenset[int], begun: str = ""
     ) -> "GrammarConstraint | None":
-        return self._guidance(markers, ends).constraint(grammar, begun) if grammar else None
+        return self._guidances.get(markers, ends).constraint(grammar, begun) if grammar else None
 
     def _budget(
         self, tokens: int, is_open: bool, calls: Calls | None, held: "GrammarConstraint | None"
@@ -175,35 +181,9 @@ class Intake:
         enders = calls.format.thought_enders if calls else ()
         return ThoughtBudget(tokens, marks, enders, is_open, self._tokenizer, pieces, size, held)
 
-    def _guidance(self, markers: Mapping[int, str], ends: frozenset[int]) -> "Guidance":
-        """Made on first use, since it indexes the whole vocabulary."""
-        from dllama.chat.guidance import Guidance
-
-        key = (frozenset(markers), ends)
-        with self._guidance_lock:
-            if key not in self._guidances:
-                size = self._engine.checkpoint.choosable
-                self._guidances[key] = Guidance(self._tokenizer, size, markers, ends)
-            return self._guidances[key]
-
 
 def _answer_rule(generation: Generation) -> str | None:
     rule = json_rule(generation.format)
     if rule and generation.grammar:
         raise invalid("grammar", "give either a grammar or a JSON format")
     return gbnf_rule(generation.grammar) if generation.grammar else rule
-
-
-def _calls(chat: Chat, shape: CallFormat) -> Calls | None:
-    functions, forced = chat.tools, chat.tool_choice == "required"
-    if chat.allowed_tools is not None:
-        by_name = {function.name: function for function in reversed(functions)}
-        if unknown := [name for name in chat.allowed_tools if name not in by_name]:
-            problem = f"tool_choice names {unknown[0][:128]}, which is not among the tools"
-            raise invalid("tool_choice", problem)
-        functions = [by_name[name] for name in dict.fromkeys(chat.allowed_tools)]
-    if forced and not functions:
-        raise invalid("tool_choice", "tool_choice asks for a call, but there are no tools")
-    if chat.tool_choice == "none" or not functions:
-        return None
-    return Calls(shape, functions, forced, chat.several_calls)

@@ -206,7 +206,7 @@ def test_a_value_of_the_wrong_kind_is_a_usage_error(llm):
     ("wishes", "cause"),
     [
         ({"tools": [{"description": "a"}]}, r"tools\[0\]: .* `name`"),
-        ({"tool_choice": "other"}, "a tool's name: 'other'"),
+        ({"tool_choice": "other"}, "names other, which is not among the tools"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"schema": {"type": "array", "uniqueItems": True}}, "schema: .*uniqueItems"),
         ({"schema": CITY, "ignore_eos": True}, "ignore_eos cannot"),
