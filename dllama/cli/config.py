@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dllama.cli import report
 from dllama.cli.main import COMMANDS
 from dllama.errors import UsageError
 from dllama.text.files import expanded, one_line, read_starts
@@ -24,6 +25,7 @@ _RIVALS = (
     {"--model", "--shape"},
     {"--accelerator", "--gpu-layers", "--gpu-segments", "--cpu-moe"},
 )
+_OF_ITS_MODEL = {"--alias", "--lora", "--lora-scale"}  # they go when that is replaced
 _BACKSLASH_CURE = (
     "between double quotes a backslash starts an escape, so write a path in single quotes, "
     r"as in 'C:\models\m.gguf'"
@@ -35,14 +37,16 @@ def config_flags(
 ) -> list[str]:
     """The file as a command line. Other commands' flags are passed over, so one file serves all."""
     try:
-        return _flags(path, parser, _overruled(command_line))
+        return _flags(path, parser, command_line)
     except UsageError as error:
         raise UsageError(one_line(error)) from None
 
 
-def _flags(path: str, parser: argparse.ArgumentParser, overruled: set[str]) -> list[str]:
+def _flags(path: str, parser: argparse.ArgumentParser, given: Sequence[str]) -> list[str]:
+    settings = _for_command(_settings(path), parser.prog.split()[-1])
+    overruled = _overruled(given, settings)
     flags: list[str] = []
-    for key, value in _for_command(_settings(path), parser.prog.split()[-1]):
+    for key, value in settings:
         flag = _flag(key)
         action = parser._option_string_actions.get(flag)
         if flag == "--version":
@@ -65,6 +69,8 @@ def _flags(path: str, parser: argparse.ArgumentParser, overruled: set[str]) -> l
                 flags += _words(flag, value, action)
             except UsageError as error:
                 raise UsageError(f"{path}: {key} {error}") from None
+        elif flag == "--lora" and flag not in _overruled(given):
+            report.note(f"The lora of {path} is left out, with its model; --lora brings it back.")
     return flags
 
 
@@ -77,7 +83,7 @@ def _for_command(settings: dict[str, Any], command: str) -> list[tuple[str, Any]
             top.append((key, value))
         elif key.strip().lower() in sections:
             own += value.items()
-    replaced = _overruled([_flag(key) for key, _ in own])
+    replaced = _overruled([_flag(key) for key, _ in own], top)
     return [(key, value) for key, value in top if _flag(key) not in replaced] + own
 
 
@@ -98,10 +104,12 @@ def _settings(path: str) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}{cure}") from None
 
 
-def _overruled(command_line: Sequence[str]) -> set[str]:
-    given = {word.partition("=")[0] for word in command_line}
-    rivals = (flag for group in _RIVALS if group & given for flag in group)
-    return {*given, *rivals, *["--alias"] * ("--model" in given)}  # aliases name the file's models
+def _overruled(words: Sequence[str], settings: Sequence[tuple[str, Any]] = ()) -> set[str]:
+    """The flags that `words` replace in the settings that lie under them."""
+    given = {word.partition("=")[0] for word in words}
+    flags = given.union(*(group for group in _RIVALS if group & given))
+    loses_model = "--model" in flags and any(_flag(key) == "--model" for key, _ in settings)
+    return flags | _OF_ITS_MODEL if loses_model else flags
 
 
 def _items(value: object) -> list[str]:

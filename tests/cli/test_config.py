@@ -166,3 +166,15 @@ def test_keygen_on_a_full_disk_names_the_path_and_leaves_no_file(tmp_path, monke
     with pytest.raises(UsageError, match="exists"):
         main.run(command)
     assert (tmp_path / "a.key").read_text().startswith("dllama-key")
+
+
+def test_an_adapter_goes_with_its_model(config, capsys):
+    adapter = "lora = 'x'\nlora-scale = 2\n"
+    path = config(f"model = 'a'\n{adapter}[embed]\nmodel = 'b'")
+    assert flags_of("chat", path) == ["--model=a", "--lora=x", "--lora-scale=2"]
+    assert flags_of("embed", path) == ["--model=b"]
+    assert flags_of("chat", path, "--lora=y") == ["--model=a", "--lora-scale=2"]
+    assert not flags_of("chat", path, "--model=b", "--lora=y") and not capsys.readouterr().err
+    for command, flag in (("chat", "--model"), ("bench", "--shape")):
+        assert not flags_of(command, path, flag) and "is left out" in capsys.readouterr().err
+    assert flags_of("chat", config(adapter), "--model") == ["--lora=x", "--lora-scale=2"]
