@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from dllama.cli.log import start_log
+from dllama.cli.positionals import sort_words
 from dllama.cli.upstream import accept_spare_flags
 from dllama.errors import DllamaError, UsageError
 from dllama.text.files import one_line
@@ -75,6 +76,8 @@ def _overview() -> str:
 
 
 def run(arguments: Sequence[str]) -> None:
+    if len(arguments) == 2 and arguments[0] == "help" and arguments[1] in (*COMMANDS, *_ALIASES):
+        arguments = [arguments[1], "--help"]
     if not arguments or arguments[0] in ("-h", "--help", "--usage", "help"):
         print(_overview())
         return
@@ -84,9 +87,9 @@ def run(arguments: Sequence[str]) -> None:
         print(f"dllama {version('dllama')}")
         return
     name, flags = command_named(arguments[0]), list(arguments[1:])
-    parser = parser_of(name)
+    parser, texts = parser_of(name), list[str]()
     if "--model" in parser._option_string_actions:
-        flags = _with_model_flag(flags)
+        flags, texts = sort_words(parser, flags)
     finder = _Parser(parser.prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     if config := finder.parse_known_args(flags)[0].config:
@@ -94,16 +97,7 @@ def run(arguments: Sequence[str]) -> None:
 
         flags = config_flags(config, parser, flags) + flags  # so the command line wins
     accept_spare_flags(name, parser)
-    _module(name).run(parser.parse_args(flags))
-
-
-def _with_model_flag(words: list[str]) -> list[str]:
-    """The model may also follow -m, or be the first argument."""
-    end = words.index("--") if "--" in words else len(words)
-    flags = ["--model" if word == "-m" else word for word in words[:end]]
-    is_named = any(word.partition("=")[0] == "--model" for word in flags)
-    comes_first = bool(flags) and not (is_named or flags[0].startswith("-"))
-    return ["--model"] * comes_first + flags + words[end:]
+    _module(name).run(parser.parse_args(flags + texts))
 
 
 def _prepare_process() -> None:
