@@ -131,6 +131,8 @@ class Dialogue:
         elif name == "system":
             rest = [message for message in self.messages if message["role"] != "system"]
             self.messages = opening_with(value) + rest
+        elif name in ("seed", "max_tokens") and value.lower() == "none":  # as they are shown
+            self._settings[name] = None
         elif name == "max_tokens":
             if not value.isdecimal():
                 raise UsageError("max-tokens takes a whole number")

@@ -172,10 +172,12 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def start_engine(checkpoint: "Checkpoint", options: Options, waits: bool = True) -> "Engine":
     from dllama.engine.engine import Engine
+    from dllama.engine.setup import warn_of_lowered_context
 
-    if (options.max_seq_len or 0) > (most := checkpoint.config.context):
-        report.note(f"--max-seq-len is lowered to {most}, the most that {checkpoint.name} has.")
+    warn_of_lowered_context(checkpoint, options)
     engine = Engine(checkpoint, options, waits)
     if engine.runner.holdings:
-        report.print_summary(checkpoint.name, engine.runner)
+        adapter = f" with the adapter {options.lora}" * (options.lora is not None)
+        scale = "" if options.lora_scale is None else f" at scale {options.lora_scale:g}"
+        report.print_summary(checkpoint.name + adapter + scale, engine.runner)
     return engine

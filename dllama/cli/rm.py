@@ -25,7 +25,8 @@ def run(args: argparse.Namespace) -> None:
             raise UsageError(foreign)
         report.note(f"{foreign}; only its converted copies are dllama's.")
     if not paths:
-        raise UsageError(f"{item.name} has no converted copy")
+        own = "" if item.model else ", and what was named by a path is never deleted"
+        raise UsageError(f"{item.name} has no converted copy{own}")
     freed = disk.bytes_in(paths)
     report.note("\n  ".join([f"This deletes {format_size(freed)}:", *map(str, paths)]))
     if not (args.yes or _confirmed()):

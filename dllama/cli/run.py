@@ -3,10 +3,12 @@
 import argparse
 import sys
 
+from msgspec.structs import asdict
+
 from dllama.cli import chat, flags
+from dllama.engine.own_sampling import own_sampling
 from dllama.engine.setup import open_model
 from dllama.errors import UsageError
-from dllama.library.sampling_defaults import sampling_defaults
 from dllama.library.stores import modelfile_of
 from dllama.text.files import read_text
 
@@ -27,8 +29,7 @@ def run(args: argparse.Namespace) -> None:
     if not (message.strip() or is_typed):
         raise UsageError("the prompt is empty; give one after the model, or pipe it in")
     checkpoint, modelfile = open_model(args.model, options), modelfile_of(args.model)
-    own = sampling_defaults(checkpoint) | dict(modelfile.sampling)
-    settings = given | own | flags.given_sampling(args)
+    settings = given | asdict(own_sampling(checkpoint, modelfile, flags.given_sampling(args)))
     system = modelfile.system if args.system is None else args.system
     with chat.dialogue_with(checkpoint, args, system, settings) as dialogue:
         if message.strip():

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         report.print_json(facts)
         return
-    shares = (f"{kind} {count / types.total():.1%}" for kind, count in types.most_common())
+    shares = (f"{kind} {_percent(count / types.total())}" for kind, count in types.most_common())
     memory = f"{format_size(cost.memory)} at a context of {spec.context}"
     rows = [
         ("family", f"{summary.family}, for {summary.kind}"),
@@ -57,3 +57,7 @@ def run(args: argparse.Namespace) -> None:
         ("memory", f"{memory}, of which {format_size(cost.weights)} are weights"),
     ]
     print(f"{stored.name}\n{report.aligned(rows, '  ')}")
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "<0.1%"

@@ -12,7 +12,7 @@ from dllama.engine.engine import Engine
 from dllama.engine.options import Options, checked
 from dllama.engine.reply import Reply, run_together
 from dllama.engine.sampling import Sampling
-from dllama.engine.setup import open_model
+from dllama.engine.setup import open_model, warn_of_lowered_context
 from dllama.errors import UsageError
 from dllama.graph.arrays import Floats
 from dllama.text.stream import TextStream
@@ -169,4 +169,6 @@ def load(model: str | os.PathLike[str], **options: Any) -> LLM:
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"the model is a path or a name, not {type(model).__name__}")
     settings = checked(options, Options)
-    return LLM(Engine(open_model(os.fspath(model), settings), settings))
+    checkpoint = open_model(os.fspath(model), settings)
+    warn_of_lowered_context(checkpoint, settings)
+    return LLM(Engine(checkpoint, settings))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from dllama.errors import UsageError
@@ -66,11 +67,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 def checked(values: Mapping[str, Any], kind: type[T], from_text: bool = False) -> T:
     """Keyword arguments as a validated struct. None stands for the default."""
-    given = {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in values.items()
-        if value is not None
-    }
+    given = {name: _plain(value) for name, value in values.items() if value is not None}
     try:
         return msgspec.convert(given, kind, strict=not from_text)
     except msgspec.ValidationError as error:
@@ -80,3 +77,9 @@ def checked(values: Mapping[str, Any], kind: type[T], from_text: bool = False) -
             flag = name.replace("_", "-")
             raise UsageError(f"--{flag} cannot be {given[name]!r}: {problem}") from None
         raise UsageError(str(error).replace("Object contains unknown field", "no option")) from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value

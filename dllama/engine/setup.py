@@ -1,5 +1,6 @@
 """Gets from a checkpoint and options to a loaded runner, on this machine or a cluster."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -22,6 +23,7 @@ from dllama.progress import progress
 if TYPE_CHECKING:  # a lone machine does not pay for importing ZeroMQ
     from dllama.cluster.options import ClusterOptions
 
+log = logging.getLogger(__name__)
 DEFAULT_CONTEXT = 32768
 
 
@@ -57,6 +59,11 @@ def model_spec(checkpoint: Checkpoint, options: Options) -> ModelSpec:
         options.kv_contexts,
         options.parallel,
     )
+
+
+def warn_of_lowered_context(checkpoint: Checkpoint, options: Options) -> None:
+    if (options.max_seq_len or 0) > (most := checkpoint.config.context):
+        log.warning("--max-seq-len is lowered to %d, the most that %s has.", most, checkpoint.name)
 
 
 class RunnerSource(Protocol):

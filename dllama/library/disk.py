@@ -1,5 +1,6 @@
 """What models take on the disk, converted copies included, and how to free it."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -9,8 +10,11 @@ from typing import NamedTuple
 from dllama.errors import UsageError
 from dllama.formats.gguf_file import part_names
 from dllama.library import hub
+from dllama.library.cache import source_key
 from dllama.library.local import HUB_CACHE, LocalModel, local_models
+from dllama.library.open import open_as_stored
 from dllama.storage import cache_folder
+from dllama.text.files import expanded
 
 # As cache.py names its entries.
 _COPY = re.compile(r"(?P<title>.*)-\w+-(?P<source>[0-9a-f]{32})-[0-9a-f]{32}\.v\d+")
@@ -47,6 +51,9 @@ def item_named(name: str) -> Item:
     if not found:
         by_name = {item.name: item for item in items}
         found = [by_name[each] for each in hub.files_named(plain, by_name)]
+    if not found and name.strip() and os.path.exists(expanded(name)):  # noqa: PTH110  (a long name)
+        source = source_key(open_as_stored(name).files)
+        return Item(name, None, [c for item in items for c in item.copies if source in c.name])
     if not found:
         raise UsageError(f"{name} is not on this machine; `dllama list` shows what is")
     if len(found) > 1 and found[0].name.casefold() not in wanted:

@@ -57,7 +57,7 @@ def locate(
             raise UsageError(f"{name} is not on this machine; `dllama pull` downloads it")
         if pick or plain != name.strip() or is_repository(name):
             return _download(repo, match["pick"], weights, check_gguf)
-    is_name = "/" not in name and (":" in name or "." not in name)  # as Ollama's are
+    is_name = "/" not in name and (":" in name or not re.search(r"\.[a-zA-Z]", name))  # qwen2.5
     cure = "; `dllama list` shows the models here, and owner/name gets one from Hugging Face"
     raise UsageError(f"{name}: no such file or folder{cure * is_name}")
 

@@ -1,7 +1,7 @@
 """Where downloaded models lie: the hub's cache, Ollama's store and LM Studio's folder."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +12,12 @@ from dllama.library import hub
 from dllama.library.sampling_defaults import from_ollama
 from dllama.text.files import expanded, read_text
 
+_OLLAMA_STORES = "~/.ollama/models", "/usr/share/ollama/.ollama/models"  # then Linux's service's
 _OLLAMA_WEIGHTS = "application/vnd.ollama.image.model"
 _OLLAMA_ADAPTER = "application/vnd.ollama.image.adapter"
 _OLLAMA_SYSTEM = "application/vnd.ollama.image.system"
 _OLLAMA_PARAMETERS = "application/vnd.ollama.image.params"
+_MOVED = "downloadsFolder"  # LM Studio's setting
 
 
 class Modelfile(NamedTuple):
@@ -38,7 +40,7 @@ def in_other_programs(name: str) -> Stored | None:
     wanted = name.strip().casefold()
     if found := [m for m in in_ollama() if m.name.casefold() in (wanted, f"{wanted}:latest")]:
         return found[0]
-    files = {each.name: each for each in in_lm_studio()}
+    files = {each.name: each for each in reversed([*in_lm_studio()])}  # the first, as is listed
     matching = hub.files_named(name, files)
     return files[matching[0]] if len(matching) == 1 else None
 
@@ -52,7 +54,7 @@ def in_hub_cache() -> Iterator[Stored]:
     """Under names that `--model` takes."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    for root in sorted(Path(HF_HUB_CACHE).absolute().glob("models--*--*")):
+    for root in _below([HF_HUB_CACHE], "models--*--*"):
         repo = root.name.removeprefix("models--").replace("--", "/", 1)
         with suppress(OSError, ValueError):
             folder = root / "snapshots" / (root / "refs/main").read_text().strip()
@@ -62,10 +64,23 @@ def in_hub_cache() -> Iterator[Stored]:
 
 
 def in_lm_studio() -> Iterator[Stored]:
-    for home in (".lmstudio", ".cache/lm-studio"):
-        for folder in sorted((expanded(f"~/{home}/models")).glob("*/*/")):
-            with suppress(OSError):
-                yield from _files_of(f"{folder.parent.name}/{folder.name}", folder)
+    roots = []
+    for home in ("~/.lmstudio", "~/.cache/lm-studio"):
+        with suppress(DllamaError, OSError, LookupError, TypeError):
+            roots.append(expanded(hf_folder.read_json(expanded(home) / "settings.json")[_MOVED]))
+        roots.append(expanded(home) / "models")
+    for folder in _below(roots, "*/*/"):
+        with suppress(OSError):
+            yield from _files_of(f"{folder.parent.name}/{folder.name}", folder)
+
+
+def _below(roots: Iterable[str | Path], pattern: str) -> list[Path]:
+    """A store may belong to another user, who keeps it closed."""
+    found = []
+    for root in dict.fromkeys(expanded(root).absolute() for root in roots):
+        with suppress(OSError, ValueError):
+            found += sorted(root.glob(pattern))
+    return found
 
 
 def _files_of(repo: str, folder: Path) -> Iterator[Stored]:
@@ -77,8 +92,9 @@ def _files_of(repo: str, folder: Path) -> Iterator[Stored]:
 
 def in_ollama() -> Iterator[Stored]:
     """A manifest lies at manifests/HOST/OWNER/MODEL/TAG, and names its GGUF among the blobs."""
-    root = Path(os.environ.get("OLLAMA_MODELS") or expanded("~/.ollama/models")).absolute()
-    for manifest in sorted(root.glob("manifests/*/*/*/*")):
+    named = os.environ.get("OLLAMA_MODELS")
+    for manifest in _below([named] if named else _OLLAMA_STORES, "manifests/*/*/*/*"):
+        root = manifest.parents[4]
         host, owner, model, tag = manifest.parts[-4:]
         place = [owner] if host == "registry.ollama.ai" else [host, owner]
         name = "/".join([*([] if place == ["library"] else place), f"{model}:{tag}"])

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from dllama.chat.conversation import Conversations
 from dllama.engine.engine import Engine
 from dllama.engine.options import Options, checked
+from dllama.engine.own_sampling import own_sampling
 from dllama.engine.sampling import Sampling
 from dllama.engine.setup import model_spec
 from dllama.errors import UsageError
-from dllama.library.sampling_defaults import sampling_defaults
 from dllama.models.checkpoint import Checkpoint
 from dllama.node import automatic, machine
 from dllama.node.devices import Devices
@@ -96,8 +96,8 @@ class Loader:
             conversations = Conversations(checkpoint.tokenizer, options.chat_template)
         elif is_chat:
             log.info("%s has no chat template: chat needs --chat-template.", offer.name)
-        own_sampling = self._own_sampling(offer, checkpoint)
-        sampling = own_sampling if defaults.from_model else checked(defaults.sampling, Sampling)
+        own = self._own_sampling(offer, checkpoint)
+        sampling = own if defaults.from_model else checked(defaults.sampling, Sampling)
         if not loaded:
             self._resident_when_empty = machine.resident_memory()
         if (promised := self._promised(loaded)) or spare:
@@ -113,7 +113,7 @@ class Loader:
                 sampling,
                 defaults.max_tokens,
                 defaults.ignore_eos,
-                own_sampling,
+                own,
                 offer.modelfile.system,
             )
             model = LoadedModel(offer, Service(engine, self.max_queue), intake)
@@ -125,13 +125,11 @@ class Loader:
 
     def _own_sampling(self, offer: Offer, checkpoint: Checkpoint) -> Sampling:
         try:
-            own = sampling_defaults(checkpoint) | dict(offer.modelfile.sampling)
-            return checked({**own, **self._defaults.sampling}, Sampling)
+            return own_sampling(checkpoint, offer.modelfile, self._defaults.sampling)
         except UsageError as error:
-            problem = f"the sampling defaults of {checkpoint.name} are unusable: {error}"
             if self._defaults.from_model:
-                raise UsageError(problem) from None
-            log.warning("%s; using the server's", problem)
+                raise
+            log.warning("%s; using the server's", error)
             return checked(self._defaults.sampling, Sampling)
 
     def _promised(self, loaded: Collection[LoadedModel]) -> int:

@@ -6,6 +6,10 @@ import shutil
 
 import pytest
 
+from dllama.cli import main
+from dllama.errors import UsageError
+from dllama.library import stores
+from dllama.library.open import open_checkpoint
 from support.paths import FIXTURES
 from support.servers import Server
 from support.workers import dllama, dllama_json
@@ -47,7 +51,15 @@ def home(tmp_path):
 @pytest.fixture
 def env(home):
     places = {"HOME": home, "HF_HUB_CACHE": home / "hub", "DLLAMA_CACHE": home / "cache"}
-    return os.environ | {"OLLAMA_MODELS": "", "HF_HUB_OFFLINE": "1"} | places
+    return os.environ | {"OLLAMA_MODELS": home / ".ollama/models", "HF_HUB_OFFLINE": "1"} | places
+
+
+@pytest.fixture
+def at_home(env, home, monkeypatch):
+    """For commands that run in this process."""
+    for name in ("HOME", "DLLAMA_CACHE", "OLLAMA_MODELS"):
+        monkeypatch.setenv(name, str(env[name]))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home / "hub"))
 
 
 def listed(env):
@@ -112,3 +124,51 @@ def test_ps_lists_what_a_server_has_loaded(env):
         assert "wants its key" in dllama("ps", "--port", port).stderr
         (model,) = dllama_json("ps", "--port", port, "--api-key", "hush")["models"]
     assert (model["name"], model["context_length"]) == ("mario:latest", 256)
+
+
+def test_stores_are_found_where_their_programs_keep_them(home, at_home, monkeypatch):
+    (home / ".ollama").rename(home / "service")
+    unusable = home / ("long" * 100)  # it raises, as a closed one does for all but root
+    monkeypatch.setattr(stores, "_OLLAMA_STORES", (unusable, home / "service/models"))
+    monkeypatch.delenv("OLLAMA_MODELS")
+    assert stores.in_other_programs("mario").path == home / "service/models/blobs/model"
+
+    settings = home / ".lmstudio/settings.json"
+    for damaged in ("{", "[]", "{}", '{"downloadsFolder": 1}', '{"downloadsFolder": "\\u0000"}'):
+        settings.write_text(damaged)
+        assert [model.name for model in stores.in_lm_studio()] == [STUDIO]
+    (home / ".lmstudio/models").rename(home / "disk")
+    settings.write_text(json.dumps({"downloadsFolder": str(home / "disk")}))
+    assert stores.in_other_programs(STUDIO).path == home / "disk/maker/tiny/tiny-Q8_0.gguf"
+
+
+def test_rm_of_a_path_deletes_its_copies_alone(home, at_home):
+    mine, other = (shutil.copytree(FIXTURES / "qwen3/hf", home / f"{n}/hf") for n in "ab")
+    open_checkpoint(str(other))
+    kept = [*(home / "cache/weights").iterdir()]
+    open_checkpoint(str(mine))
+    main.run(["rm", "-y", str(mine)])
+    assert [*(home / "cache/weights").iterdir()] == kept
+    with pytest.raises(UsageError, match="never deleted"):
+        main.run(["rm", "-y", str(mine)])
+    assert (mine / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["llama3.2", "qwen2.5-coder", "smollm2:135m"])
+def test_an_absent_name_of_ollamas_gets_a_cure(at_home, name):
+    with pytest.raises(UsageError, match="`dllama list` shows"):
+        main.run(["pull", name])
+
+
+def test_run_blames_a_model_for_its_own_settings(home, at_home, monkeypatch):
+    (home / ".ollama/models/blobs/params").write_text('{"top_p": 7}')
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(UsageError, match="sampling defaults of mario are unusable: --top-p"):
+        main.run(["run", "mario", "Hi"])
+
+
+def test_the_first_line_names_an_adapter(capsys):
+    adapter = FIXTURES / "adapters/llama"
+    flags = "--lora", adapter, "--lora-scale", 0.5, "--prompt", "a", "--max-tokens", 1, *CPU
+    main.run(["inference", *map(str, (FIXTURES / "llama/hf", *flags))])
+    assert f"hf with the adapter {adapter} at scale 0.5: llama" in capsys.readouterr().err

@@ -149,7 +149,12 @@ def test_the_commands_of_a_chat(tmp_path):
         first = contents()
         assert first[:2] + first[3:4] == ["Be", "one", "/etc/hosts"]
         assert "Not done" in say("/set temperature hot") and "Not done" in say("/set heat 1")
-        for line in ("/set temperature 0.5", "/set top_k 1", "/set ignore-eos True"):
+        for line in (
+            "/set temperature 0.5",
+            "/set top_k 1",
+            "/set seed None",
+            "/set ignore-eos True",
+        ):
             assert "Not done" not in say(line)
         assert re.search(r"temperature +0\.5\s.*top-k +1\s.*ignore-eos +True", say("/set"), re.S)
         for line in ("/set max-tokens 0", "/retry", "/trim"):

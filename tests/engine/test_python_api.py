@@ -13,6 +13,7 @@ from dllama.engine.llm import LLM
 from dllama.engine.requests import Answers
 from dllama.errors import RequestFailed
 from support.engines import random_prompt, record_steps, tiny_engine
+from support.paths import FIXTURES
 from support.scripted import Refused, ScriptedEngine
 from support.templates import FAMILIES, spelled, tokenizer_of
 
@@ -223,3 +224,12 @@ def test_a_closed_model_is_the_callers_mistake(llm):
     llm.close()
     with pytest.raises(dllama.UsageError, match="closed"):
         next(llm.generate("a"))
+
+
+def test_numpys_numbers_are_numbers_and_a_lowered_context_says_so(caplog):
+    options = {"max_seq_len": np.int64(999), "nthreads": 1, "accelerator": 0}
+    with dllama.load(FIXTURES / "qwen3/model.gguf", **options) as llm:
+        plain = llm.generate("a", max_tokens=4, temperature=0.5, seed=1)
+        swept = llm.generate("a", max_tokens=4, temperature=np.float32(0.5), seed=np.int64(1))
+        assert swept.pieces == plain.pieces
+    assert "--max-seq-len is lowered to 256" in caplog.text

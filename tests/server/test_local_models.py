@@ -59,7 +59,8 @@ def fill_stores(home):
 def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     fill_stores(home)
-    places = {"HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "OLLAMA_MODELS": ""}
+    places = {"HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
+    places["OLLAMA_MODELS"] = str(home / ".ollama/models")
     flags = "--verbose", "--sampling", "model"
     with (
         (home / "log").open("w") as log,
