@@ -91,10 +91,11 @@ def test_route(pair, case, exact):
         | {"groups": 4, "kept_groups": 2},
         "scaled": {"expert_scales": s.vector(count, 1.0)},
     }[case]
-    op = Route("x", "y", s.matrix("f32", count, 77), s.norm(77), 5, True, exact, **settings)
-    programs = pair(s, [op], {"x": 77, "y": 10})
+    width = 77 if case == "grouped" else 589  # of several stretches
+    op = Route("x", "y", s.matrix("f32", count, width), s.norm(width), 5, True, exact, **settings)
+    programs = pair(s, [op], {"x": width, "y": 10})
     for rows in ROW_COUNTS:
-        submit(programs, make_step({0: (0, rows)}), s.input(rows, 77))
+        submit(programs, make_step({0: (0, rows)}), s.input(rows, width))
         actual, expected = (program.collect() for program in programs)
         assert np.array_equal(actual[:, ::2], expected[:, ::2])
         assert worst_row_error(actual[:, 1::2], expected[:, 1::2]) < TOLERANCE["f32"]

@@ -2,7 +2,7 @@
 // order, and nothing from the maths library.
 #include <math.h>
 
-#include "product.h"
+#include "thin_product.h"
 
 typedef struct {
     const Machine *machine;
@@ -98,9 +98,11 @@ Status run_route(Machine *machine, const Op *op, const Step *step) {
     float *logits = reserve(machine, PARTIALS, step->rows * count * sizeof(float));
     if (!logits || !reserve_per_thread(machine, (count + route->groups) * sizeof(double) + count * sizeof(int)))
         return OUT_OF_MEMORY;
-    Status status = multiply(machine, &(Product){
+    const Product product = {
         .parts = &route->router, .part_count = 1, .src = row_in(step, op->src, 0), .norm = route->norm,
-        .rows = step->rows, .dst = logits, .dst_stride = route->router.rows, .exact = route->exact}, 1);
+        .rows = step->rows, .dst = logits, .dst_stride = route->router.rows, .exact = route->exact};
+    bool thin = step->rows <= THIN_TOKENS && !route->exact;
+    Status status = thin ? multiply_thin(machine, &product) : multiply(machine, &product, 1);
     if (status == OK) pool_run(machine->pool, choose_experts, &(Job){machine, op, step, logits}, step->rows);
     return status;
 }

@@ -1,0 +1,61 @@
+// A task takes a stretch of a strip's columns. The sums do not depend on the number of threads.
+#include "thin_product.h"
+
+#include <string.h>
+
+enum { STRETCH = 256 };
+
+typedef struct {
+    const Kernels *kernels;
+    const Matrix *matrix;
+    int tokens, height, stretches;
+    float *x;    // [token][column]
+    float *sums; // [task][token][TASK_ROWS]
+} Job;
+
+static float *sums_of(const Job *job, int task, int token) {
+    return job->sums + (size_t)(task * job->tokens + token) * TASK_ROWS;
+}
+
+static void multiply_stretch(const void *argument, int task, int thread) {
+    (void)thread;
+    const Job *job = argument;
+    size_t columns = job->matrix->columns, first = task % job->stretches * STRETCH;
+    job->kernels->multiply_floats(&(Strips){
+        .format = F32,
+        .weights = job->matrix->data + (task / job->stretches * columns + first) * job->height * sizeof(float),
+        .horizon = UINTPTR_MAX,
+        .rows = job->height,
+        .columns = min_int(STRETCH, columns - first),
+        .tokens = job->tokens,
+        .x = (const uint8_t *)(job->x + first),
+        .x_stride = columns * sizeof(float),
+        .sums = sums_of(job, task, 0),
+    });
+}
+
+Status multiply_thin(Machine *machine, const Product *p) {
+    const Matrix *matrix = p->parts;
+    const size_t columns = matrix->columns;
+    Job job = {machine->kernels, matrix, p->rows, strip_rows(machine->kernels->lanes, F32),
+               ceil_div(matrix->columns, STRETCH), NULL, NULL};
+    int tasks = ceil_div(matrix->rows, job.height) * job.stretches;
+    job.sums = reserve(machine, PREPARED, p->rows * (tasks * TASK_ROWS + columns) * sizeof(float));
+    if (!job.sums) return OUT_OF_MEMORY;
+    job.x = sums_of(&job, tasks, 0);
+    for (int token = 0; token < p->rows; token++) {
+        const float *source = p->src + token * columns;
+        if (p->norm.weight) job.kernels->normalize(source, columns, &p->norm, job.x + token * columns);
+        else memcpy(job.x + token * columns, source, columns * sizeof(float));
+    }
+    pool_run(machine->pool, multiply_stretch, &job, tasks);
+    for (int token = 0; token < p->rows; token++) {
+        float *out = p->dst + (size_t)token * p->dst_stride;
+        for (int row = 0; row < matrix->rows; row++) out[row] = matrix->bias ? matrix->bias[row] : 0;
+        for (int task = 0; task < tasks; task++) {
+            int first = task / job.stretches * job.height;
+            job.kernels->add_scaled(out + first, sums_of(&job, task, token), 1, min_int(job.height, matrix->rows - first));
+        }
+    }
+    return OK;
+}

@@ -1,0 +1,9 @@
+// A router has so few rows that whole strips would leave most threads idle while a token waits.
+#pragma once
+
+#include "product.h"
+
+enum { THIN_TOKENS = 4 };
+
+// Like `multiply`, for one F32 matrix and up to THIN_TOKENS rows, with only a norm and a bias.
+Status multiply_thin(Machine *machine, const Product *product);
