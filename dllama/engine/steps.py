@@ -15,6 +15,8 @@ from dllama.models import names
 from dllama.models.checkpoint import Checkpoint
 from dllama.node.stored_rows import StoredRows
 
+_ZERO = np.frombuffer(bytes(4), np.int32)  # read-only, since steps share it
+
 
 class Run(NamedTuple):
     """One sequence's rows in a step."""
@@ -70,6 +72,8 @@ class Embeddings:
 
 
 def build_step(pools: Sequence[Pool], runs: Sequence[Run]) -> Step:
+    if len(runs) == 1 and len(runs[0].tokens) == runs[0].wanted == 1:
+        return _lone_token(pools, runs[0])
     positions: list[int] = []
     sequences: list[int] = []
     wanted: list[int] = []
@@ -82,22 +86,32 @@ def build_step(pools: Sequence[Pool], runs: Sequence[Run]) -> Step:
             wanted += range(len(positions) - run.wanted, len(positions))
             temperatures += [run.temperature] * run.wanted
             candidates = max(candidates, run.candidates)
-    tables = [
-        _slot_table(runs, len(positions)) if pool.kind == "slots" else _page_table(runs, index)
-        for index, pool in enumerate(pools)
-    ]
     return Step(
         np.array(positions, np.int32),
         np.array(sequences, np.int32),
-        tuple(tables),
+        _tables(pools, runs, len(positions)),
         np.array(wanted, np.int32),
         np.array(temperatures, np.float32),
         candidates,
     )
 
 
+def _lone_token(pools: Sequence[Pool], run: Run) -> Step:
+    """A GPU decodes a small model so fast that each array made here shows."""
+    position, temperature = np.array([run.start], np.int32), np.array([run.temperature], np.float32)
+    return Step(position, _ZERO, _tables(pools, (run,), 1), _ZERO, temperature, run.candidates)
+
+
+def _tables(pools: Sequence[Pool], runs: Sequence[Run], rows: int) -> tuple[Ints, ...]:
+    tables = [
+        _slot_table(runs, rows) if pool.kind == "slots" else _page_table(runs, index)
+        for index, pool in enumerate(pools)
+    ]
+    return tuple(tables)
+
+
 def _page_table(runs: Sequence[Run], pool: int) -> Ints:
-    if len(runs) == 1:  # a lone reply's every token comes this way
+    if len(runs) == 1:
         return np.array([runs[0].lease.pages[pool]], np.int32)
     tables = [run.lease.pages[pool] for run in runs]
     width = max(map(len, tables))

@@ -19,8 +19,8 @@ class StopStrings:
         self._held = ""
 
     def release(self, new: str, last: bool = False) -> str:
-        if self.found:
-            return ""
+        if self.found or not self._stops:
+            return "" if self.found else new
         text = self._held + new
         if stop := self._any_stop.search(text):
             self.found = stop[0]
@@ -86,7 +86,8 @@ class TextStream:
         return text
 
     def _release(self, new: str, last: bool = False) -> str:
-        return self._stops.release(new, last).translate(self._printed)
+        text = self._stops.release(new, last)
+        return text.translate(self._printed) if self._printed else text
 
 
 def _unfinished_match(text: str, wanted: Sequence[str]) -> int:

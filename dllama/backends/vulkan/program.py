@@ -72,6 +72,8 @@ class VulkanProgram:
         self._reads: dict[Region, Recording] = {}
         self._writers: dict[tuple[int, int], StepWriter] = {}
         self._seconds: dict[str, float] = defaultdict(float)
+        self._token_writer: StepWriter | None = None  # of the last step, if that was a lone token
+        self._sizes: tuple[int, ...] = ()  # of the last step
         self._profiling = False
         self._memory, self._runner = Memory(self._device), Runner(self._device)
         self._weights = Weights(graph, self._memory, self._runner)
@@ -101,28 +103,24 @@ class VulkanProgram:
                 pages = max(pages, table.shape[1])
 
         self._rows, self._wanted = rows, wanted = len(step.positions), len(step.wanted)
-        last_position, depth = max(step.positions.tolist()), _SMALLEST_DEPTH
-        while pages and depth * PAGE_POSITIONS <= last_position:
-            depth *= _DEPTH_FACTOR
-        row_bucket = self._tuning.row_bucket(rows)
+        last_position = step.positions.item(step.positions.argmax() if rows > 1 else 0)
         run_rows, starts = 1, None
         if rows > (sequences := step.sequences.item(-1) + 1):
-            run_rows = self._run_rows(row_bucket)
+            run_rows = self._run_rows(self._tuning.row_bucket(rows))
             starts = run_starts(step, run_rows)
-        self._bucket = bucket = Bucket(
-            rows=row_bucket,
-            wanted=self._tuning.row_bucket(wanted),
-            gathers=wanted < rows,
-            candidates=MAX_CANDIDATES if step.candidates > 1 else step.candidates,
-            depth=depth,
-            runs=0 if starts is None else power_above(len(starts)),
-            run_rows=run_rows,
-            table_words=max(_SMALLEST_TABLE, power_above(sequences * pages)),
-        )
-        if bucket not in self._replays and len(self._replays) >= _MOST_BUCKETS:
+        runs, last_page = 0 if starts is None else len(starts), last_position // PAGE_POSITIONS
+        sizes = rows, wanted, step.candidates, runs, run_rows, sequences * pages, last_page
+        if sizes != self._sizes:  # which change seldom within a reply
+            self._sizes, self._bucket = sizes, self._bucket_for(*sizes)
+        bucket = self._bucket
+        if len(self._replays) >= _MOST_BUCKETS and bucket not in self._replays:
             self._drop(next(iter(self._replays)))
         writer = self._writers.get((bucket.rows, bucket.table_words)) or self._make_writer()
-        writer.write(step, last_position, pages, starts)
+        if rows == wanted == 1 and writer is self._token_writer:
+            writer.write_next_token(step, last_position)
+        else:
+            writer.write(step, last_position, pages, starts)
+            self._token_writer = writer if rows == wanted == 1 else None
         self._step_unsent = True
 
     def submit(self, segment: int, *inputs: Floats) -> None:
@@ -172,6 +170,30 @@ class VulkanProgram:
         self._runner.close()
         self._memory.close()
         self._device.pipelines.save()
+
+    def _bucket_for(
+        self,
+        rows: int,
+        wanted: int,
+        candidates: int,
+        runs: int,
+        run_rows: int,
+        table_words: int,
+        last_page: int,
+    ) -> Bucket:
+        depth = _SMALLEST_DEPTH
+        while table_words and depth <= last_page:
+            depth *= _DEPTH_FACTOR
+        return Bucket(
+            rows=self._tuning.row_bucket(rows),
+            wanted=self._tuning.row_bucket(wanted),
+            gathers=wanted < rows,
+            candidates=MAX_CANDIDATES if candidates > 1 else candidates,
+            depth=depth,
+            runs=runs and power_above(runs),
+            run_rows=run_rows,
+            table_words=max(_SMALLEST_TABLE, power_above(table_words)),
+        )
 
     def _run_rows(self, rows: int) -> int:
         most = (self._tuning.run_rows(self._graph, op) for op in self._attention_shapes)

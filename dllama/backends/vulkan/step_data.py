@@ -128,6 +128,20 @@ class StepWriter:
         for turns, target in self._turns:
             turns.up_to(last_position).take(step.positions, 0, target[:rows], "clip")
 
+    def write_next_token(self, step: Step, position: int) -> None:
+        """For one wanted row, if the buffer holds such a step already."""
+        self._temperatures[0] = step.temperatures.item(0)
+        self._single_rows[0, 2] = position
+        for index in self._layout.paged:
+            table, at = step.tables[index], self._layout.tables_at[index]
+            self._words[at : at + table.size] = table
+        if self._layout.both_ways:
+            self._words[self._layout.ends_at] = position
+        for index, records in self._slots.items():
+            records[0, 2:] = step.tables[index]
+        for turns, target in self._turns:
+            target[0] = turns.up_to(position)[position]
+
     def _write_pages(self, step: Step, pitch: int) -> None:
         for index in self._layout.paged:
             table, at = step.tables[index], self._layout.tables_at[index]
