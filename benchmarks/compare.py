@@ -40,7 +40,9 @@ def _setting(test: dict[str, Any], tests: list[dict[str, Any]]) -> str:
     return " ".join(f"-{flag} {int(test[name])}" for name, flag in varied.items())
 
 
-def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, str], list[float]]:
+def run_peer(
+    build: Path, case: Case, args: argparse.Namespace
+) -> dict[tuple[str, str], list[float]]:
     """Tokens/s by phase and by setting."""
     # It counts the output head as one more layer.
     layers = round(case.share * (len(open_checkpoint(str(case.model)).config.layers) + 1))
@@ -48,7 +50,7 @@ def run_peer(case: Case, args: argparse.Namespace) -> dict[tuple[str, str], list
     short = case.share == 1 and args.prefill <= _USUAL_PROMPT
     prompts = ",".join([str(args.prefill)] * (5 if short else 1))
     done = output(
-        args.llama_cpp / "llama-bench",
+        build / "llama-bench",
         *("-m", case.model, "-t", case.threads, "-ngl", layers, "-d", case.depth),
         *("-p", prompts, "-n", args.decode, "-r", args.repeats + args.warm_ups),
         *("-fa", args.flash_attention, "-o", "json", *args.peer_flags),
@@ -64,8 +66,10 @@ def compare(case: Case, args: argparse.Namespace, table: Table) -> None:
     ours: dict[str, list[float]] = defaultdict(list)
     theirs: dict[tuple[str, str], list[float]] = defaultdict(list)
     for _ in range(args.rounds):
-        for key, runs in run_peer(case, args).items():
-            theirs[key] += runs
+        for build in args.llama_cpp:
+            name = f"{build.name} " * (len(args.llama_cpp) > 1)
+            for (phase, setting), runs in run_peer(build, case, args).items():
+                theirs[phase, name + setting] += runs
         result = dllama(
             *("bench", "--model", case.model, "--nthreads", case.threads),
             *("--accelerator", case.share, "--depth", case.depth),
@@ -93,7 +97,7 @@ def compare(case: Case, args: argparse.Namespace, table: Table) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_peer_flag(parser)
+    add_peer_flag(parser, several=True)
     add_save_flags(parser)
     add = parser.add_argument
     add(

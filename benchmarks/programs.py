@@ -12,9 +12,14 @@ DLLAMA = [sys.executable, "-m", "dllama"]
 _DEADLINE_SECONDS = 3600
 
 
-def add_peer_flag(parser: argparse.ArgumentParser) -> None:
+def add_peer_flag(parser: argparse.ArgumentParser, several: bool = False) -> None:
     parser.add_argument(
-        "--llama-cpp", type=Path, required=True, metavar="FOLDER", help="with llama.cpp's programs"
+        "--llama-cpp",
+        type=Path,
+        required=True,
+        action="append" if several else "store",
+        metavar="FOLDER",
+        help="with llama.cpp's programs" + "; repeat it for the best of several builds" * several,
     )
 
 
