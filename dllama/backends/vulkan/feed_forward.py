@@ -175,8 +175,7 @@ def _group(script: Script, op: Experts, packing: Packing) -> Choices:
     batch = tuning.matvec_batch(usual)
     if packing == Packing.HALF:
         layouts = [Layout.of(script.graph.weights[name].format) for name in op.matrices]
-        tiles = tuning.beside(*layouts).matmul_tiles(True)
-        batch = max(tile.batch for tile in tiles if tile.batch <= usual)
+        batch = tuning.beside(*layouts).expert_batch(usual)
     batches = total // batch + op.held
     groups = script.memory.scratch("expert batches", 3 * batches + total)
     script.run(

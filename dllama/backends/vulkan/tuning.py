@@ -16,7 +16,7 @@ _SMALL_SHARED_BYTES = 16 << 10
 _THIN_CHANNELS, _THIN_ROWS = 512, 4  # more channels give the cores enough whole tiles
 _STAGED_BYTES = 8  # of shared memory that operand.glsl takes for an invocation
 _WIDE_UNITS = ("f16", "bf16", "q5_k", "q6_k")  # formats whose unit is four or five loads
-_LARGE_TILE = 128
+_LARGE_TILE, _LEAST_EXPERT_BATCH = 128, 32
 _SHORT_PAGES = 8  # one core reads this many sooner than a second dispatch could merge parts
 _WIDE_OCTETS = 32  # a larger head is too much for the registers of one subgroup
 _SUBGROUPS = 4  # of attend_matrix.comp
@@ -234,6 +234,11 @@ class Tuning:
             return busy
         # A core holds one large tile at a time, so a half-empty last round costs a whole one.
         return min((tile for tile in tiles if tile.batch == busy.batch), key=duration)
+
+    def expert_batch(self, usual_rows: int) -> int:
+        """Each batch decodes its weights again, and an expert's last batch is part empty."""
+        most = max(_LEAST_EXPERT_BATCH, usual_rows // 2)
+        return max(tile.batch for tile in self.matmul_tiles(True) if tile.batch <= most)
 
     def matmul_tiles(self, gated: bool) -> list[MatmulTile]:
         shape = self.matrix_shape
