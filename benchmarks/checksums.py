@@ -1,12 +1,12 @@
 """Times a warm start from cached weights, with their checksums compared and without.
 
-The two take turns at going first. The cost is the median of the rounds' ratios.
+A round runs each twice, in mirrored order, so that going first favours neither.
+The cost is the median of the rounds' ratios.
 """
 
 import argparse
 import statistics
 import sys
-from itertools import cycle, islice
 
 from benchmarks.programs import print_header, print_row
 from benchmarks.start import PROMPT, measure
@@ -36,8 +36,8 @@ def main() -> None:
             for reader in ("CheckedFile", "MappedFile")
         ]
         measure(commands[0])
-        orders = islice(cycle((1, -1)), args.repeats)
-        rounds = [[measure(each)[0] for each in commands[::order]][::order] for order in orders]
+        runs = [[measure(c)[0] for c in commands + commands[::-1]] for _ in range(args.repeats)]
+        rounds = [((a + d) / 2, (b + c) / 2) for a, b, c, d in runs]
         seconds = (f"{statistics.median(each):.2f}" for each in zip(*rounds, strict=True))
         costs = sorted(checked / unchecked - 1 for checked, unchecked in rounds)
         outside = max(int((len(costs) - 1 - 1.96 * len(costs) ** 0.5) / 2), 0)  # by the sign test
