@@ -31,6 +31,13 @@ _SILENT_CURE = (
     "start `dllama worker` there, with --host 0.0.0.0 and the key if it is another machine, "
     "and open its port in the firewall"
 )
+_USUAL_CURES = {
+    "cpu": "install dllama again",
+    "gpu": "`dllama devices` lists what the flags can name",
+    "model": "check its name, or download it again",
+    "key": "copy the cluster's key here, or make one with `dllama keygen`",
+    "workers": "give each as HOST or HOST:PORT",
+}
 
 
 class Finding(NamedTuple):
@@ -57,7 +64,7 @@ def checkup(model: str | None, options: Options) -> Findings:
         try:
             yield from check()
         except (DllamaError, OSError) as error:
-            yield _failure(subject, str(error))
+            yield _failure(subject, str(error), _USUAL_CURES.get(subject, ""))
 
 
 def _failure(subject: str, message: str, usual_cure: str = "") -> Finding:

@@ -70,7 +70,8 @@ def removable(item: Item) -> list[Path]:
     repo = next(parent for parent in path.parents if parent.name == folder)
     links = [link for link in (repo / "snapshots").rglob("*") if not link.is_dir()]
     if path.is_dir():
-        others = {path / file for file in hub.model_files([link.name for link in links])}
+        files = [link.relative_to(path).as_posix() for link in links if link.is_relative_to(path)]
+        others = {path / file for file in hub.model_files(files)}
         kept = {link for link in links if link.with_name(part_names(link.name)[0]) in others}
     else:
         kept = set(links) - {path.with_name(part) for part in part_names(path.name)}

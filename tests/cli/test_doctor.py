@@ -68,6 +68,7 @@ def test_the_key_and_each_worker(doctor, tmp_path):
     assert re.match(
         r"fail: .* -> `dllama keygen`", doctor("--key-file", MODEL.parent / "expected.json")["key"]
     )
+    assert "`dllama keygen`" in doctor("--key-file", ours.with_name("absent"))["key"]
     with Worker("--key-file", ours) as worker, socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         absent = f"127.0.0.1:{unused.getsockname()[1]}"

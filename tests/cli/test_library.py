@@ -172,3 +172,11 @@ def test_the_first_line_names_an_adapter(capsys):
     flags = "--lora", adapter, "--lora-scale", 0.5, "--prompt", "a", "--max-tokens", 1, *CPU
     main.run(["inference", *map(str, (FIXTURES / "llama/hf", *flags))])
     assert f"hf with the adapter {adapter} at scale 0.5: llama" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["m-Q8_0.gguf", "gguf/m-Q8_0.gguf"])
+def test_rm_of_a_folder_keeps_the_other_models_in_its_repository(home, at_home, file):
+    (path := home / "hub/models--a--folder/snapshots/0" / file).parent.mkdir(exist_ok=True)
+    shutil.copy(GGUF, path)
+    main.run(["rm", "-y", "a/folder"])
+    assert [m.name for m in stores.in_hub_cache() if "folder" in m.name] == [f"a/folder:{file}"]
