@@ -1,5 +1,5 @@
 # Runs the CPU tests against other builds of the C core. Needs Linux on x86-64.
-#   make sanitize   under AddressSanitizer and UBSan
+#   make sanitize   under AddressSanitizer and UBSan, with a stand-in for AMX
 #   make arm        cross-compiled, under qemu-aarch64
 #   make clang      built with Clang, warnings as errors
 PYTHON ?= python3
@@ -14,6 +14,7 @@ MAKEFLAGS += --jobs=2
 
 sanitize_CC := gcc -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
 	-fno-sanitize-address-use-after-scope -DUNROLLED=
+sanitize_SOURCES := $(filter-out isa/portable.c isa/detect.c,$(SOURCES)) plain_tiles.c
 arm_CC := aarch64-linux-gnu-gcc -O3
 clang_CC := clang -O3
 
@@ -23,22 +24,28 @@ IN_ROOT := cd $(ROOT) && PYTHONPATH=tests/native:tests
 PARITY := tests/backends/test_ops.py tests/backends/test_op_variants.py tests/backends/test_recurrent_ops.py \
 	tests/backends/cpu/test_kernels.py tests/backends/cpu/test_fusion.py
 
-.PHONY: sanitize arm clang cortex-a76 cortex-a72
+.PHONY: sanitize arm clang max cortex-a76 cortex-a72
 
 # The interpreter leaks by design. Output is not captured, or a report would die with the process.
-sanitize: $(BUILD)/sanitize/library.so
+sanitize: $(BUILD)/sanitize/library.so $(BUILD)/sanitize/slow_core
+	ASAN_OPTIONS=detect_leaks=0 $(BUILD)/sanitize/slow_core
 	$(IN_ROOT) LIBRARY=$< ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		$(PYTEST) -p other_build -s $(PARITY) tests/backends/cpu/test_wire.py tests/backends/cpu/test_bind.py -k cpu
+		$(PYTEST) -p other_build -s $(PARITY) tests/backends/cpu/test_wire.py tests/backends/cpu/test_bind.py \
+		tests/backends/cpu/test_tiles.py -k cpu
 
 clang: $(BUILD)/clang/library.so
 	$(IN_ROOT) LIBRARY=$< $(PYTEST) -p other_build $(PARITY) -k cpu
 
-arm: cortex-a76 cortex-a72
+arm: max cortex-a76 cortex-a72
 
+# i8mm changes only the products of large batches.
+max: PARITY := tests/backends/cpu/test_kernels.py::test_int8_products_are_exact_at_the_extremes \
+	tests/backends/cpu/test_kernels.py::test_results_do_not_depend_on_threads_or_on_the_batch
+max: KERNELS := neon-i8mm
 cortex-a76: KERNELS := neon-dot
 cortex-a72: KERNELS := neon
-cortex-a76 cortex-a72: $(BUILD)/arm/library.so $(BUILD)/arm/relay
+max cortex-a76 cortex-a72: $(BUILD)/arm/library.so $(BUILD)/arm/relay
 	$(IN_ROOT) KERNELS=$(KERNELS) \
 		RELAY="qemu-aarch64 -cpu $@ -L /usr/aarch64-linux-gnu $(BUILD)/arm/relay $<" \
 		$(PYTEST) -p emulated $(PARITY) -k cpu
@@ -47,12 +54,19 @@ $(BUILD)/arm/relay: relay.c
 	@mkdir -p $(@D)
 	$(arm_CC) $(FLAGS) $< -o $@ -ldl
 
+$(BUILD)/sanitize/plain_tiles.o: plain_tiles.c $(NATIVE)/isa/portable.c $(NATIVE)/isa/detect.c $(HEADERS) Makefile
+	@mkdir -p $(@D)
+	@$(sanitize_CC) $(FLAGS) -I$(NATIVE) -c $< -o $@
+
+$(BUILD)/sanitize/slow_core: slow_core.c $(BUILD)/sanitize/pool.o $(BUILD)/sanitize/system.o
+	@$(sanitize_CC) $(FLAGS) -I$(NATIVE) $^ -o $@
+
 define LIBRARY_RULES
 $(BUILD)/$(1)/%.o: $(NATIVE)/%.c $(HEADERS) Makefile
 	@mkdir -p $$(@D)
 	@$($(1)_CC) $(FLAGS) -c $$< -o $$@
 
-$(BUILD)/$(1)/library.so: $(SOURCES:%.c=$(BUILD)/$(1)/%.o)
+$(BUILD)/$(1)/library.so: $(patsubst %.c,$(BUILD)/$(1)/%.o,$(or $($(1)_SOURCES),$(SOURCES)))
 	@$($(1)_CC) $(FLAGS) -shared $$^ -o $$@ -lm
 endef
 $(foreach build,sanitize arm clang,$(eval $(call LIBRARY_RULES,$(build))))

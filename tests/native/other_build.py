@@ -24,3 +24,9 @@ def reserve_on_heap(size):
 library.PATH = Path(os.environ["LIBRARY"])
 memory.reserve = reserve_on_heap
 memory._SLAB_BYTES = 0
+
+
+def pytest_configure():
+    from support.variants_cpu import TILED_SETS
+
+    TILED_SETS.extend({"plain-tiles"} & set(library.supported_kernels()))

@@ -10,11 +10,12 @@ from dllama.backends.cpu.library import supported_kernels
 from dllama.backends.cpu.program import CpuProgram
 
 TUNED = {
-    "x86_64": ("avx512-vnni", "avx2"),
-    "aarch64": ("neon-dot", "neon"),
+    "x86_64": ("amx", "avx512-vnni", "avx-vnni", "avx2"),
+    "aarch64": ("neon-i8mm", "neon-dot", "neon"),
     "arm64": ("neon-dot", "neon"),
 }
-INSTRUCTION_SETS = []
+TILED_FROM = 24  # rows, from which the sets with matrix tiles round to bf16 in place of int8
+INSTRUCTION_SETS, TILED_SETS = [], []
 VARIANTS = {}
 
 
@@ -34,6 +35,7 @@ def make_program(name, graph, threads=3):
 
 def restrict_to(*names):
     INSTRUCTION_SETS[:] = names
+    TILED_SETS[:] = [name for name in names if name in ("amx", "plain-tiles")]
     VARIANTS.clear()
     VARIANTS.update({f"cpu-{name}": partial(make_program, name) for name in names})
 

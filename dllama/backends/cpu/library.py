@@ -22,7 +22,11 @@ Native = Any  # a pointer, struct or array of cffi's
 Fields = dict[str, Any]  # what a struct is made from; the fields left out are zero
 
 PATH = Path(__file__).with_name("libdllama_cpu" + LIBRARY_SUFFIX)
-INSTRUCTION_SETS = ("avx512-vnni", "avx2", "neon-dot", "neon", "portable")
+INSTRUCTION_SETS = (
+    *("amx", "avx512-vnni", "avx-vnni", "avx2"),
+    *("neon-i8mm", "neon-dot", "neon"),
+    "portable",
+)
 _CURE = "reinstall dllama, or run `python setup.py build_ext --inplace` in its source"
 _FAILURES = {
     "OUT_OF_MEMORY": "The CPU backend ran out of memory",

@@ -14,6 +14,7 @@ from dllama.graph.ops import Map, MatMul, Normalize, Shift
 from dllama.graph.pools import State
 from support.graphs import SLOTS, Sketch, make_step
 from support.parity import TOLERANCE, error
+from support.variants_cpu import TILED_FROM, TILED_SETS
 
 X, G, H, Y = (Columns(name, 0, 64) for name in "xghy")
 SHIFT = Shift("h", "g", 64, state=State("shift", SLOTS))
@@ -39,8 +40,11 @@ def test_jobs(case, kind, activations):
     graph = s.graph(work, dict.fromkeys("xghy", 64), activations=activations)
     assert [len(job) for job in jobs_of(graph, graph.segments[0], range(len(work)))] == sizes
     with closing(s.load(CpuProgram(graph, 3))) as program:
-        programs = program, s.load(ReferenceProgram(graph))
         for rows in (1, 2, 5, 140):
+            # Tiles do not round to int8, and along a chain the reference's own rounding adds up.
+            tiled = program.threads.kernels.name in TILED_SETS and rows >= TILED_FROM
+            judged = s.graph(work, graph.buffers, activations="f32" if tiled else activations)
+            programs = program, s.load(ReferenceProgram(judged))
             assert error(programs, s.input(rows, 64)) < TOLERANCE[activations]
 
 

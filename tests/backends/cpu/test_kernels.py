@@ -35,12 +35,13 @@ from dllama.models.synthetic import random_checkpoint, random_rows
 from support.graphs import PAGES, SLOTS, Sketch, make_step, worst_row_error
 from support.shapes import SHAPES
 from support.tiny_models import embedded, loaded
-from support.variants_cpu import INSTRUCTION_SETS, forced
+from support.variants_cpu import INSTRUCTION_SETS, TILED_SETS, forced
 
 QUANTIZED = [name for name, block in FORMATS.items() if block.quantized]
 
 
-@pytest.fixture(params=INSTRUCTION_SETS, autouse=True)
+# A set with tiles is another set but for its large batches, whose promises are in test_tiles.py.
+@pytest.fixture(params=[name for name in INSTRUCTION_SETS if name not in TILED_SETS], autouse=True)
 def instruction_set(request):
     with forced(request.param):
         yield

@@ -51,8 +51,11 @@ def eventually(condition):
 def test_every_instruction_set_of_this_cpu_is_found():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
+        "amx": {"amx_tile", "amx_bf16", "avx512_vnni"},
         "avx512-vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        "avx-vnni": {"avx_vnni", "avx2"},
         "avx2": {"avx2", "fma", "f16c"},
+        "neon-i8mm": {"i8mm", "asimddp"},
         "neon-dot": {"asimddp"},
         "neon": {"asimd"} if platform.machine() == "aarch64" else {"none"},
         "portable": set(),

@@ -6,8 +6,10 @@
 
 enum {
     MAX_LANES = 16,
-    TASK_ROWS = 64,    // the most matrix rows in a task: whole strips of any format
-    TASK_TOKENS = 132, // the most input rows in a task: whole tiles of any instruction set
+    TASK_ROWS = 64,    // the most matrix rows in a task without matrix tiles: whole strips of any format
+    TASK_TOKENS = 132, // likewise its input rows: whole tiles of any instruction set
+    TILE_TOKENS = 16,  // the input rows in a matrix tile
+    BF16_SLICE_BYTES = 2 * SLICE,
     LOGIT_RUN = 256,   // logits are summarised in runs of this many
     RATED_COLUMNS = 32, // of a state, that a scan with a rate takes at once
 };
@@ -24,17 +26,22 @@ typedef struct {
     } groups[2];
 } Slice;
 
-// sums[token][row] = weights[row] . x[token], for up to TASK_ROWS repacked rows.
+// sums[token][row] = weights[row] . x[token], for up to TASK_ROWS repacked rows, or more in matrix tiles.
 typedef struct {
     Format format;
     const uint8_t *weights;
     bool fanned;
     uintptr_t horizon; // prefetches stop here; 0: there are none to speak of
     int rows, columns, tokens;
-    const uint8_t *x; // rows of floats or of Slices
-    size_t x_stride;  // in bytes
-    float *sums;      // [tokens][TASK_ROWS]
+    const uint8_t *x;              // rows of floats, of bf16 or of Slices
+    size_t x_stride, slice_stride; // in bytes
+    float *sums;                   // [tokens][TASK_ROWS]
 } Strips;
+
+// Each further TASK_ROWS rows have their sums after those of the last, whose tokens fill whole tiles.
+INLINE size_t sums_place(int row, int tokens) {
+    return (row - row % TASK_ROWS) * round_up(tokens, TILE_TOKENS) + row % TASK_ROWS;
+}
 
 // out[token][lane] (+)= the sum over k of x[token][k] * w[k][lane]. Lanes are rounded up to vectors.
 typedef struct {
@@ -117,6 +124,8 @@ struct Kernels {
     void (*repack)(Format, const uint8_t *raw, ptrdiff_t stride, int rows, int blocks, uint8_t *strip);
     void (*dequantize)(Format, const uint8_t *raw, size_t blocks, float *values);
     void (*multiply_slices)(const Strips *);
+    void (*multiply_tiles)(const Strips *); // NULL without matrix tiles, as to_bf16 is
+    void (*to_bf16)(const float *x, int slices, uint8_t *out, size_t slice_stride);
     void (*multiply_floats)(const Strips *);
     void (*multiply_exactly)(const Strips *);
     void (*float_product)(const FloatProduct *);
@@ -151,5 +160,14 @@ INLINE int strip_rows(int lanes, Format format) { return lanes * (is_quantized(f
 #define HAS_NEON_DOT
 #endif
 
-extern const Kernels avx512_vnni_kernels, avx2_kernels, neon_dot_kernels, neon_kernels,
-    portable_kernels;
+// Compilers of these versions come with assemblers that know the instructions.
+#if defined(__x86_64__) && (defined(__clang__) ? __clang_major__ >= 13 : __GNUC__ >= 11)
+#define HAS_AMX
+#define HAS_AVX_VNNI
+#endif
+#if defined(HAS_NEON_DOT) && (defined(__clang__) ? __clang_major__ >= 16 : __GNUC__ >= 10)
+#define HAS_NEON_I8MM
+#endif
+
+extern const Kernels amx_kernels, avx512_vnni_kernels, avx_vnni_kernels, avx2_kernels, neon_i8mm_kernels,
+    neon_dot_kernels, neon_kernels, portable_kernels;

@@ -12,11 +12,17 @@ enum { PRIVATE_ROWS = 2 };
 enum { MAX_COPY_BYTES = 1 << 20, TASKS_PER_COPY = 8 };
 // A float matrix of so few rows reads its input too seldom for a copy to pay.
 enum { FEW_MATRIX_ROWS = 256 };
+// Matrix tiles make up for widening the weights from this many input rows on, on average over experts.
+enum { TILED_FROM = 24 };
+// They are so fast that a task has to be larger, or it would wait for its input. But each thread needs
+// several, since the cores may differ in speed.
+enum { TILED_TOKENS = 256, TILED_ROWS = 128, TILED_TASKS_PER_THREAD = 4 };
 
-// Input rows as one matrix takes them: floats, or Slices for its format.
+// Input rows as one matrix takes them: floats, bf16, or Slices for its format.
 typedef struct {
-    Format format; // F32 for floats
-    size_t stride, offset;
+    Format format;
+    size_t stride, slice_stride; // from row to row, and within one
+    size_t offset, bytes;
     bool repeated; // an earlier part has the same
 } Input;
 
@@ -29,23 +35,47 @@ typedef struct {
     bool prepares;   // `shared` is still to be filled
     bool copied;     // each thread works from a copy of its batch of them
     int height;      // matrix rows a task
+    int tokens;      // the most input rows a task
     int batch_tasks, tasks;
     size_t input_bytes;
     size_t sums_count, row_count; // floats at the start of a thread's scratch
 } Job;
 
-static Input input_for(const Matrix *matrix) {
-    if (matrix->int8)
-        return (Input){.format = matrix->format, .stride = matrix->columns / SLICE * sizeof(Slice)};
-    // An odd number of cache lines, so that a tile's rows do not compete for one cache set.
-    return (Input){.format = F32, .stride = round_up(matrix->columns * sizeof(float), 64) | 64};
+// A product that is handed its input has the rows and batches of the one before, so the two agree.
+static bool is_tiled(const Machine *machine, const Product *p, const Matrix *matrix) {
+    return machine->kernels->multiply_tiles && matrix->int8 && p->rows >= TILED_FROM * max_int(1, p->batch_count);
+}
+
+// Strides are odd numbers of cache lines, so that the lines of a tile do not compete for one cache set.
+static Input input_for(const Machine *machine, const Product *p, const Matrix *matrix) {
+    size_t slices = matrix->columns / SLICE;
+    if (is_tiled(machine, p, matrix)) {
+        // The same slice of all rows lies together. A batch's last tile reads on past its rows.
+        size_t slice_stride = ((p->rows + TILE_TOKENS) | 1) * (size_t)BF16_SLICE_BYTES;
+        return (Input){BF16, BF16_SLICE_BYTES, slice_stride, .bytes = slices * slice_stride};
+    }
+    Input input = {matrix->format, slices * sizeof(Slice), .slice_stride = sizeof(Slice)};
+    if (!matrix->int8)
+        input = (Input){F32, round_up(matrix->columns * sizeof(float), 64) | 64, .slice_stride = SLICE * sizeof(float)};
+    input.bytes = round_up(p->rows * input.stride, CACHE_LINE);
+    return input;
+}
+
+static void claim_input(const Input *input, const uint8_t *row, int column, int count) {
+    row += column / SLICE * input->slice_stride;
+    if (input->format != BF16) prefetch_to_write(row, count * input->slice_stride / SLICE);
+    else
+        for (int slice = 0; slice < count / SLICE; slice++)
+            prefetch_to_write(row + slice * input->slice_stride, BF16_SLICE_BYTES);
 }
 
 // Stores `count` values from `column` on in a prepared row.
 static void put_input(const Kernels *kernels, Input input, const float *values, int column, int count,
                       uint8_t *row) {
+    uint8_t *slice = row + column / SLICE * input.slice_stride;
     if (input.format == F32) memcpy((float *)row + column, values, count * sizeof(float));
-    else kernels->quantize(input.format, values, count / SLICE, (Slice *)row + column / SLICE);
+    else if (input.format == BF16) kernels->to_bf16(values, count / SLICE, slice, input.slice_stride);
+    else kernels->quantize(input.format, values, count / SLICE, (Slice *)slice);
 }
 
 static void prepare_row(const Job *job, int row, int thread, uint8_t *prepared) {
@@ -55,7 +85,7 @@ static void prepare_row(const Job *job, int row, int thread, uint8_t *prepared) 
     const float *x = p->src + (size_t)(p->row_of ? p->row_of[row] : row) * (width + p->src_gap);
     if (p->rows > PRIVATE_ROWS) {
         prefetch_past_row(x, width, job->machine->fanned);
-        prefetch_to_write(prepared + row * job->inputs[0].stride, job->inputs[0].stride);
+        claim_input(job->inputs, prepared + row * job->inputs[0].stride, 0, width);
     }
     if (p->norm.weight) {
         float *normed = (float *)thread_scratch(job->machine, thread) + job->sums_count;
@@ -119,7 +149,7 @@ static void multiply_part(const Job *job, int part, int first_row, int rows, Bat
     const uint8_t *weights = matrix->data + expert_offset + first_row * stride;
     uintptr_t stop = (uintptr_t)weights + (1 + turn.later) * job->height * stride;
     bool fanned = job->machine->fanned;
-    if (fanned && turn.first) start_fanned_run((uintptr_t)weights, stop);
+    if (fanned && turn.first && input->format != BF16) start_fanned_run((uintptr_t)weights, stop);
     bool in_order = LAYOUTS[matrix->format].values <= SLICE; // larger blocks are read back and forth
     bool unaided = job->machine->unaided && in_order && batch.count == 1;
     Strips strips = {
@@ -132,16 +162,19 @@ static void multiply_part(const Job *job, int part, int first_row, int rows, Bat
         .tokens = batch.count,
         .x = x,
         .x_stride = input->stride,
+        .slice_stride = input->slice_stride,
         .sums = sums,
     };
     if (job->product.exact) kernels->multiply_exactly(&strips);
     else if (input->format == F32) kernels->multiply_floats(&strips);
+    else if (input->format == BF16) kernels->multiply_tiles(&strips);
     else kernels->multiply_slices(&strips);
 }
 
-static Batch batch_at(const Product *p, int index) {
+static Batch batch_at(const Job *job, int index) {
+    const Product *p = &job->product;
     if (p->batches) return p->batches[index];
-    return (Batch){0, index * TASK_TOKENS, min_int(TASK_TOKENS, p->rows - index * TASK_TOKENS)};
+    return (Batch){0, index * job->tokens, min_int(job->tokens, p->rows - index * job->tokens)};
 }
 
 static void scale_and_bias(const Job *job, int part, int first_row, int rows, Batch batch, float *sums) {
@@ -165,33 +198,16 @@ static void claim_output(const Job *job, size_t row, ptrdiff_t column, int count
         return;
     }
     const uint8_t *handed = job->machine->scratch[HANDED_OVER].data;
-    size_t slice_bytes = job->handed.format == F32 ? SLICE * sizeof(float) : sizeof(Slice);
-    prefetch_to_write(handed + row * job->handed.stride + column / SLICE * slice_bytes, count / SLICE * slice_bytes);
+    claim_input(&job->handed, handed + row * job->handed.stride, column, count);
 }
 
-static void multiply_task(const void *jobs, int task, int thread) {
-    const Job *job = jobs;
-    for (; task >= job->tasks; job++) task -= job->tasks;
+// All that follows the multiplication, for up to TASK_ROWS matrix rows.
+static void finish_sums(const Job *job, int part, int first_row, int rows, Batch batch, ptrdiff_t column,
+                        float *sums, float *up) {
     const Product *p = &job->product;
     const Kernels *kernels = job->machine->kernels;
-    Batch batch = batch_at(p, task / job->batch_tasks);
-    int part = 0, first_row = task % job->batch_tasks * job->height;
-    ptrdiff_t column = batch.expert * p->expert_shift;
-    for (; first_row >= p->parts[part].rows; part++) {
-        first_row -= ceil_div(p->parts[part].rows, job->height) * job->height;
-        column += p->parts[part].rows;
-    }
-    column += first_row;
-    int rows = min_int(job->height, p->parts[part].rows - first_row);
-
-    float *sums = thread_scratch(job->machine, thread), *up = sums + batch.count * TASK_ROWS;
-    Turn turn = take_turn(job, task, thread);
-    multiply_part(job, part, first_row, rows, batch, turn, thread, sums);
     scale_and_bias(job, part, first_row, rows, batch, sums);
-    if (p->activation) {
-        multiply_part(job, 1, first_row, rows, batch, turn, thread, up);
-        scale_and_bias(job, 1, first_row, rows, batch, up);
-    }
+    if (p->activation) scale_and_bias(job, 1, first_row, rows, batch, up);
     if (p->then) kernels->evaluate(p->then, (const float *[]){sums}, NULL, batch.count * TASK_ROWS, sums);
     if (p->outbox) {
         pack_patch(p->outbox, &(Patch){sums, TASK_ROWS, batch.first, batch.count, column, rows});
@@ -211,18 +227,42 @@ static void multiply_task(const void *jobs, int task, int thread) {
     }
 }
 
+static void multiply_task(const void *jobs, int task, int thread) {
+    const Job *job = jobs;
+    for (; task >= job->tasks; job++) task -= job->tasks;
+    const Product *p = &job->product;
+    Batch batch = batch_at(job, task / job->batch_tasks);
+    int part = 0, first_row = task % job->batch_tasks * job->height;
+    ptrdiff_t column = batch.expert * p->expert_shift;
+    for (; first_row >= p->parts[part].rows; part++) {
+        first_row -= ceil_div(p->parts[part].rows, job->height) * job->height;
+        column += p->parts[part].rows;
+    }
+    column += first_row;
+    int rows = min_int(job->height, p->parts[part].rows - first_row);
+
+    float *sums = thread_scratch(job->machine, thread), *up = sums + job->sums_count / 2;
+    Turn turn = take_turn(job, task, thread);
+    multiply_part(job, part, first_row, rows, batch, turn, thread, sums);
+    if (p->activation) multiply_part(job, 1, first_row, rows, batch, turn, thread, up);
+    for (int row = 0; row < rows; row += TASK_ROWS) {
+        size_t at = sums_place(row, batch.count);
+        finish_sums(job, part, first_row + row, min_int(TASK_ROWS, rows - row), batch, column + row, sums + at, up + at);
+    }
+}
+
 // Places each distinct kind of input, and returns the bytes that they take together.
 static size_t lay_out_inputs(Job *job) {
     size_t bytes = 0;
     for (int part = 0; part < job->product.part_count; part++) {
-        Input input = input_for(&job->product.parts[part]);
+        Input input = input_for(job->machine, &job->product, &job->product.parts[part]);
         input.offset = bytes;
         for (int earlier = 0; earlier < part; earlier++)
             if (job->inputs[earlier].format == input.format) {
                 input = job->inputs[earlier];
                 input.repeated = true;
             }
-        if (!input.repeated) bytes += round_up(job->product.rows * input.stride, 64);
+        if (!input.repeated) bytes += input.bytes;
         job->inputs[part] = input;
     }
     return bytes;
@@ -238,7 +278,7 @@ int task_height(const Machine *machine, const Matrix *parts, int part_count, int
 static bool gains_by_copies(const Job *job, int batches) {
     const Product *p = &job->product;
     int threads = job->machine->threads;
-    bool one_kind = job->input_bytes == round_up(p->rows * job->inputs[0].stride, 64);
+    bool one_kind = job->input_bytes == job->inputs[0].bytes && job->inputs[0].format != BF16;
     bool large_caches = job->machine->kernels->lanes == MAX_LANES; // AVX-512 comes with 1 MB or more
     return large_caches && one_kind && !p->batches && p->rows > 16 && batches < threads &&
            batches * job->batch_tasks >= TASKS_PER_COPY * threads &&
@@ -254,21 +294,43 @@ static bool reads_in_place(const Product *p) {
            !p->row_of && !writes_over_input(p);
 }
 
+static int count_batch_tasks(const Product *p, int height) {
+    int tasks = 0;
+    for (int part = 0; part < (p->activation ? 1 : p->part_count); part++) tasks += ceil_div(p->parts[part].rows, height);
+    return tasks;
+}
+
+static void size_tiled_tasks(Job *job) {
+    const Product *p = &job->product;
+    int wanted = TILED_TASKS_PER_THREAD * job->machine->threads, batches = ceil_div(p->rows, TILED_TOKENS);
+    job->height = batches * count_batch_tasks(p, TILED_ROWS) >= wanted ? TILED_ROWS : TASK_ROWS;
+    if (batches * count_batch_tasks(p, TASK_ROWS) < wanted) batches = ceil_div(p->rows, TILED_TOKENS / 2);
+    job->tokens = (int)round_up(ceil_div(p->rows, batches), 2 * TILE_TOKENS);
+}
+
+// Returns the number of batches.
+static int cut_into_tasks(Job *job) {
+    const Product *p = &job->product;
+    int tiled_parts = 0;
+    for (int part = 0; part < p->part_count; part++) tiled_parts += job->inputs[part].format == BF16;
+    job->tokens = min_int(p->rows, TASK_TOKENS);
+    job->height = task_height(job->machine, p->parts, p->part_count, job->tokens);
+    if (tiled_parts == p->part_count && !p->batches) size_tiled_tasks(job);
+    int batches = p->batches ? p->batch_count : ceil_div(p->rows, job->tokens);
+    job->batch_tasks = count_batch_tasks(p, job->height);
+    job->tasks = batches * job->batch_tasks;
+    job->sums_count = 2 * round_up(job->tokens, tiled_parts ? TILE_TOKENS : 1) * max_int(job->height, TASK_ROWS);
+    return batches;
+}
+
 // Cuts a product into tasks and decides where its input lies. False if memory is refused.
 static bool plan_job(Machine *machine, const Product *p, Job *job) {
     *job = (Job){.machine = machine, .product = *p, .serial = ++machine->products};
-    int tokens = min_int(p->rows, TASK_TOKENS);
-    int batches = p->batches ? p->batch_count : ceil_div(p->rows, TASK_TOKENS);
-    job->height = task_height(machine, p->parts, p->part_count, tokens);
-    for (int part = 0; part < (p->activation ? 1 : p->part_count); part++)
-        job->batch_tasks += ceil_div(p->parts[part].rows, job->height);
-    job->tasks = batches * job->batch_tasks;
-    job->sums_count = 2 * tokens * TASK_ROWS;
     job->row_count = round_up(p->parts[0].columns, MAX_LANES);
     job->input_bytes = lay_out_inputs(job);
-    job->copied = gains_by_copies(job, batches);
+    job->copied = gains_by_copies(job, cut_into_tasks(job));
 
-    size_t own_bytes = job->copied ? tokens * job->inputs[0].stride : 0;
+    size_t own_bytes = job->copied ? job->tokens * job->inputs[0].stride : 0;
     if (!p->src) {
         job->shared = machine->scratch[HANDED_OVER].data;
     } else if (reads_in_place(p)) {
@@ -280,8 +342,8 @@ static bool plan_job(Machine *machine, const Product *p, Job *job) {
         job->prepares = true;
     }
     if (p->next) {
-        job->handed = input_for(p->next);
-        if (!reserve(machine, HANDED_OVER, p->rows * job->handed.stride)) return false;
+        job->handed = input_for(machine, p, p->next);
+        if (!reserve(machine, HANDED_OVER, job->handed.bytes)) return false;
     }
     return reserve_per_thread(machine, (job->sums_count + job->row_count) * sizeof(float) + own_bytes);
 }

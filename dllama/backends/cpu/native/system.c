@@ -9,6 +9,8 @@
 #include <time.h>
 #ifdef __linux__
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 enum { STACK_BYTES = 1 << 20 };
@@ -35,6 +37,23 @@ bool arm_has_dot_product(void) {
     return true;
 #elif defined(__aarch64__) && defined(__linux__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}
+
+bool arm_has_int8_matrices(void) {
+#if defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP2) >> 13 & 1; // older headers lack HWCAP2_I8MM
+#else
+    return false;
+#endif
+}
+
+bool request_tiles(void) {
+#if defined(__x86_64__) && defined(__linux__)
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; // older headers lack both
+    return !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
 #else
     return false;
 #endif

@@ -13,6 +13,8 @@ double seconds_now(void);
 void yield_core(void);
 bool is_readable(int descriptor);
 bool arm_has_dot_product(void);
+bool arm_has_int8_matrices(void);
+bool request_tiles(void); // whether this process may use AMX from now on
 // Changes in a forked child, which has none of its parent's threads.
 int process_generation(void);
 

@@ -117,6 +117,10 @@ INLINE Dot dot_step(Dot dot, Words codes, const int8_t *x, int j, int run, bool 
 
 #include "../kernels/table.h"
 
+#ifdef HAS_AVX_VNNI
+#include "avx_vnni.h"
+#endif
+
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

@@ -88,6 +88,10 @@ INLINE Dot dot_step(Dot dot, Words codes, const int8_t *x, int j, int run, bool 
 
 #include "../kernels/table.h"
 
+#ifdef HAS_AMX
+#include "amx.h"
+#endif
+
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

@@ -14,9 +14,18 @@ static int list_tuned(const Kernels **found) {
     if ((saved & 0x06) != 0x06 || !__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return 0;
     const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
     int count = 0;
-    if ((saved & 0xe0) == 0xe0 && (ebx & avx512) == avx512 && ecx & bit_AVX512VNNI)
-        found[count++] = &avx512_vnni_kernels;
-    if (ebx & bit_AVX2) found[count++] = &avx2_kernels;
+    bool has_avx512 = (saved & 0xe0) == 0xe0 && (ebx & avx512) == avx512 && ecx & bit_AVX512VNNI;
+#ifdef HAS_AMX
+    const unsigned tiles = 1 << 24 | 1 << 22, tile_state = 3 << 17; // with their bf16 products
+    if (has_avx512 && (edx & tiles) == tiles && (saved & tile_state) == tile_state && request_tiles())
+        found[count++] = &amx_kernels;
+#endif
+    if (has_avx512) found[count++] = &avx512_vnni_kernels;
+    if (!(ebx & bit_AVX2)) return count;
+#ifdef HAS_AVX_VNNI
+    if (eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1) found[count++] = &avx_vnni_kernels;
+#endif
+    found[count++] = &avx2_kernels;
     return count;
 }
 
@@ -37,6 +46,9 @@ bool streams_best_unaided(void) {
 #elif defined(__aarch64__)
 static int list_tuned(const Kernels **found) {
     int count = 0;
+#ifdef HAS_NEON_I8MM
+    if (arm_has_dot_product() && arm_has_int8_matrices()) found[count++] = &neon_i8mm_kernels;
+#endif
 #ifdef HAS_NEON_DOT
     if (arm_has_dot_product()) found[count++] = &neon_dot_kernels;
 #endif
@@ -54,7 +66,7 @@ bool streams_best_unaided(void) { return false; }
 #endif
 
 const Kernels *dl_kernels(int index) {
-    const Kernels *found[3];
+    const Kernels *found[5];
     int count = list_tuned(found);
     found[count++] = &portable_kernels;
     return index < count ? found[index] : NULL;

@@ -40,4 +40,8 @@ INLINE Dot dot_step(Dot dot, Words codes, const int8_t *x, int j, int run, bool 
 #ifdef __clang__
 #pragma clang attribute pop
 #endif
+
+#ifdef HAS_NEON_I8MM
+#include "neon_i8mm.h"
+#endif
 #endif

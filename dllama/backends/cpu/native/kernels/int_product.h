@@ -16,6 +16,7 @@ typedef struct {
 } Prefetch;
 
 typedef struct {
+    Format format;
     const uint8_t *weights; // a strip's blocks, or Expanded slices
     const uint8_t *x;
     size_t x_stride;
@@ -149,23 +150,39 @@ static const Tiles TILES[FORMAT_LIMIT] = {EACH_QUANTIZED_FORMAT(ENTRY)};
 #undef EXPANDED
 #undef ENTRY
 
-static void multiply_expanded(const Strips *s, const uint8_t *strip, int tokens, float *sums) {
-    const Tiles *tiles = &TILES[s->format];
-    const int slices = s->columns / SLICE, step = tile_tokens(LAYOUTS[s->format].bits);
+// How a large batch goes through the unpacked copy.
+typedef struct {
+    int tokens, short_tokens;
+    void (*tile)(const Tile *), (*short_tile)(const Tile *);
+    void (*prepare)(Format, Expanded *, int count); // may be NULL
+} Batching;
+
+// Dot products that add in 32 bits do not care for the width of a code, so five kinds of tile will do.
+#define WITH_LIKE_FORMAT(routine, size, tile) \
+    do { \
+        const Layout *layout = &LAYOUTS[(tile)->format]; \
+        if (layout->bits == 8) routine(Q8_0, size, tile); \
+        else if (layout->has_minimum) layout->group == SLICE ? routine(Q4_1, size, tile) : routine(Q2_K, size, tile); \
+        else layout->group == SLICE ? routine(Q4_0, size, tile) : routine(Q6_K, size, tile); \
+    } while (0)
+
+static void multiply_expanded(const Batching *b, const Strips *s, const uint8_t *strip, int tokens, float *sums) {
+    const int slices = s->columns / SLICE, step = b->tokens;
     Expanded copy[EXPAND_SLICES];
     for (int first = 0; first < slices; first += EXPAND_SLICES) {
         int count = min_int(EXPAND_SLICES, slices - first);
         EXPAND[s->format](strip, 0, count, copy);
+        if (b->prepare) b->prepare(s->format, copy, count);
         strip += row_bytes(s->format, count * SLICE) * STRIP;
-        Tile tile = {.weights = (const uint8_t *)copy, .x_stride = s->x_stride, .slices = count,
-                     .accumulate = first > 0, .prefetch.next = (uintptr_t)strip,
+        Tile tile = {.format = s->format, .weights = (const uint8_t *)copy, .x_stride = s->x_stride,
+                     .slices = count, .accumulate = first > 0, .prefetch.next = (uintptr_t)strip,
                      .prefetch.pace = ceil_div(slice_bytes(s->format), tokens / step)};
         for (int token = 0; token < tokens;) {
             bool is_short = (tokens - token) % step;
             tile.x = s->x + token * s->x_stride + first * sizeof(Slice);
             tile.sums = sums + token * TASK_ROWS;
-            (is_short ? tiles->expanded_short : tiles->expanded)(&tile);
-            token += is_short ? short_tile_tokens(s->format) : step;
+            (is_short ? b->short_tile : b->tile)(&tile);
+            token += is_short ? b->short_tokens : step;
             tile.prefetch.next += count * tile.prefetch.pace;
         }
     }
@@ -193,15 +210,20 @@ static void multiply_streaming(const Strips *s, const uint8_t *strip, int token,
     }
 }
 
-static void multiply_slices(const Strips *s) {
-    int step = tile_tokens(LAYOUTS[s->format].bits);
-    int granule = step == 6 ? 2 : step;
+static void multiply_slices_by(const Batching *batching, const Strips *s) {
+    int granule = batching->tokens == 6 ? 2 : batching->tokens;
     int tiled = s->tokens < EXPAND_FROM ? 0 : s->tokens / granule * granule;
     for (int row = 0; row < s->rows; row += STRIP) {
         const uint8_t *strip = s->weights + row * row_bytes(s->format, s->columns);
-        if (tiled) multiply_expanded(s, strip, tiled, s->sums + row);
+        if (tiled) multiply_expanded(batching, s, strip, tiled, s->sums + row);
         multiply_streaming(s, strip, tiled, s->sums + row);
     }
+}
+
+static void multiply_slices(const Strips *s) {
+    const Tiles *tiles = &TILES[s->format];
+    multiply_slices_by(&(Batching){tile_tokens(LAYOUTS[s->format].bits), short_tile_tokens(s->format),
+                                   tiles->expanded, tiles->expanded_short, NULL}, s);
 }
 
 INLINE void quantize_slice(Format format, const float *x, Slice *out) {

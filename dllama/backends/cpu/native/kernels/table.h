@@ -16,33 +16,33 @@
 #include "repack.h"
 #include "rows.h"
 
-const Kernels KERNELS = {
-    .name = NAME,
-    .lanes = LANES,
-    .repack = repack,
-    .dequantize = dequantize,
-    .multiply_slices = multiply_slices,
-    .multiply_floats = multiply_floats,
-    .multiply_exactly = multiply_exactly,
-    .float_product = float_product,
-    .normalize = normalize,
-    .evaluate = evaluate,
-    .advance_head = advance_head,
-    .advance_rated = advance_rated,
-    .convolve = convolve,
-    .advance_averages = advance_averages,
-    .quantize = quantize,
-    .activate = activate,
-    .add_scaled = add_scaled,
-    .to_halves = to_halves,
-    .widen_keys = widen_keys,
-    .widen_values = widen_values,
-    .transpose = transpose,
-    .cap_scores = cap_scores,
-    .soften = soften,
-    .summarize = summarize,
-    .extremes = extremes,
-    .count_bands = count_bands,
-    .collect_band = collect_band,
-    .read = read_memory,
-};
+// What a set that only adds instructions for large batches takes over.
+#define COMMON_KERNELS \
+    .lanes = LANES, \
+    .repack = repack, \
+    .dequantize = dequantize, \
+    .multiply_floats = multiply_floats, \
+    .multiply_exactly = multiply_exactly, \
+    .float_product = float_product, \
+    .normalize = normalize, \
+    .evaluate = evaluate, \
+    .advance_head = advance_head, \
+    .advance_rated = advance_rated, \
+    .convolve = convolve, \
+    .advance_averages = advance_averages, \
+    .quantize = quantize, \
+    .activate = activate, \
+    .add_scaled = add_scaled, \
+    .to_halves = to_halves, \
+    .widen_keys = widen_keys, \
+    .widen_values = widen_values, \
+    .transpose = transpose, \
+    .cap_scores = cap_scores, \
+    .soften = soften, \
+    .summarize = summarize, \
+    .extremes = extremes, \
+    .count_bands = count_bands, \
+    .collect_band = collect_band, \
+    .read = read_memory
+
+const Kernels KERNELS = {.name = NAME, .multiply_slices = multiply_slices, COMMON_KERNELS};
