@@ -27,12 +27,13 @@ PARITY := tests/backends/test_ops.py tests/backends/test_op_variants.py tests/ba
 .PHONY: sanitize arm clang max cortex-a76 cortex-a72
 
 # The interpreter leaks by design. Output is not captured, or a report would die with the process.
+# A sanitizer sees AMX's accesses only in the stand-in, and avx-vnni is avx2 but for large batches.
 sanitize: $(BUILD)/sanitize/library.so $(BUILD)/sanitize/slow_core
 	ASAN_OPTIONS=detect_leaks=0 $(BUILD)/sanitize/slow_core
 	$(IN_ROOT) LIBRARY=$< ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		$(PYTEST) -p other_build -s $(PARITY) tests/backends/cpu/test_wire.py tests/backends/cpu/test_bind.py \
-		tests/backends/cpu/test_tiles.py -k cpu
+		tests/backends/cpu/test_tiles.py -k "cpu and not amx and (not avx-vnni or extremes or batch)"
 
 clang: $(BUILD)/clang/library.so
 	$(IN_ROOT) LIBRARY=$< $(PYTEST) -p other_build $(PARITY) -k cpu
