@@ -9,7 +9,7 @@ import numpy as np
 from dllama.errors import UsageError
 from dllama.families.shared import pooled, registry
 from dllama.families.shared.family import Model
-from dllama.formats import adapters, ggmf_file, gguf_file, hf_folder, m_header
+from dllama.formats import ggmf_file, gguf_file, hf_folder, m_header
 from dllama.formats.mapped import File, MappedFile
 from dllama.library.hub import model_files
 from dllama.library.tied_head import folder_model
@@ -54,6 +54,8 @@ def is_pth(file: MappedFile) -> bool:
 
 def _open_folder(folder: Path) -> Weights:
     if not (folder / hf_folder.CONFIG).exists():
+        from dllama.formats import adapters  # which a start does without
+
         if (folder / adapters.CONFIG).exists():
             raise UsageError("this is an adapter; give it with --lora, and its model with --model")
         choices = ", ".join(model_files([file.name for file in folder.iterdir()]))

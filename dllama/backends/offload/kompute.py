@@ -154,6 +154,7 @@ class KomputeDriver:
                 "narrow_pieces": layout.narrow_pieces,
                 "batch": batch,
                 "rows": 1,
+                "mixed_choices": 1,
                 "ahead": rows == 1 and self._adapter.kind == "discrete",
                 "run": math.gcd(units, 2) if block.quantized and rows == 1 and not software else 1,
             }
