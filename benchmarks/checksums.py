@@ -1,16 +1,16 @@
 """Times a warm start from cached weights, with their checksums compared and without.
 
-A round runs each twice, in mirrored order, so that going first favours neither.
-The cost is the median of the rounds' ratios.
+A round runs each twice, in mirrored order, so that going first favours neither. A virtual machine's
+host may take back freed memory, which doubles a large start at random, so the quick ones say most.
 """
 
 import argparse
-import statistics
 import sys
 
 from benchmarks.programs import print_header, print_row
 from benchmarks.start import PROMPT, measure
 
+_RANKS = {"quickest": 0, "lower quartile": 0.25, "median": 0.5}
 # The process is prepared before NumPy is imported, as in a real start.
 _START = """
 import sys
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("-r", "--repeats", type=int, default=21)
     args = parser.parse_args()
 
-    print_header("Model", "Checked, s", "Unchecked, s", "Cost", "Its 95% interval")
+    print_header("Model", "Start", "Checked, s", "Unchecked, s", "Cost")
     for model in args.models:
         words = ["inference", "--model", model, "--prompt", PROMPT, "--max-tokens", 1]
         commands: list[list[object]] = [
@@ -37,12 +37,10 @@ def main() -> None:
         ]
         measure(commands[0])
         runs = [[measure(c)[0] for c in commands + commands[::-1]] for _ in range(args.repeats)]
-        rounds = [((a + d) / 2, (b + c) / 2) for a, b, c, d in runs]
-        seconds = (f"{statistics.median(each):.2f}" for each in zip(*rounds, strict=True))
-        costs = sorted(checked / unchecked - 1 for checked, unchecked in rounds)
-        outside = max(int((len(costs) - 1 - 1.96 * len(costs) ** 0.5) / 2), 0)  # by the sign test
-        interval = f"{costs[outside]:+.1%} to {costs[-1 - outside]:+.1%}"
-        print_row(model, *seconds, f"{statistics.median(costs):+.1%}", interval)
+        checked, unchecked = (sorted(run[i] for run in runs for i in (n, 3 - n)) for n in (0, 1))
+        for name, share in _RANKS.items():
+            slow, quick = (each[int(share * len(each))] for each in (checked, unchecked))
+            print_row(model, name, f"{slow:.3f}", f"{quick:.3f}", f"{slow / quick - 1:+.1%}")
 
 
 if __name__ == "__main__":
