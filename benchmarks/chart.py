@@ -1,25 +1,21 @@
-"""Draws the ratios in docs/performance.md's GPU and CPU tables. Needs matplotlib."""
-
-import re
-from pathlib import Path
+"""Draws the ratios of docs/figures/gpu.csv and cpu.csv. Needs matplotlib."""
 
 import matplotlib.pyplot as plt
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-_ROW = re.compile(r"^\| (.+?) \| (decode|prefill) \| [\d,.]+ \| [\d,.]+ \| ([\d.]+)× \|", re.M)
-_COLOURS = {"GPU": "#1a7f5a", "CPU": "#3b6fb6"}
+from benchmarks.figures import PAGE, read
+
+_COLOURS = {"gpu": "#1a7f5a", "cpu": "#3b6fb6"}
 
 
 def main() -> None:
-    sections = {part.split("\n")[0]: part for part in PAGE.read_text("utf-8").split("\n## ")}
     ratios = {
-        (f"H100: {case}" if device == "GPU" else case, phase): (float(ratio), colour)
-        for device, colour in _COLOURS.items()
-        for case, phase, ratio in _ROW.findall(sections[device])
+        (f"{machine}: {case}", phase.split()[0]): (float(ratio.rstrip("×")), colour)
+        for name, colour in _COLOURS.items()
+        for machine, case, phase, _, _, ratio, *_ in read(PAGE.parent / f"figures/{name}.csv")[1:]
     }
     cases = list(dict.fromkeys(case for case, _ in ratios))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "dllama", "font.size": 9})
-    figure, panels = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(9.5, 8), layout="tight")
+    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(10.5, 8.5), layout="tight")
     for panel, phase in zip(panels, ("decode", "prefill"), strict=True):
         for place, case in enumerate(cases):
             if (case, phase) in ratios:
