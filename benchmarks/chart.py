@@ -15,7 +15,7 @@ def main() -> None:
     }
     cases = list(dict.fromkeys(case for case, _ in ratios))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "dllama", "font.size": 9})
-    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(10.5, 8.5), layout="tight")
+    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(10.5, 10), layout="tight")
     for panel, phase in zip(panels, ("decode", "prefill"), strict=True):
         for place, case in enumerate(cases):
             if (case, phase) in ratios:

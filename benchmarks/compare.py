@@ -89,7 +89,8 @@ def compare(case: Case, args: argparse.Namespace, table: Table) -> None:
             if not case.share:
                 reading += f", {rate * 1e9 / read_bandwidth(case.threads):.0%} of a plain read"
         spread = (max(ours[phase]) - min(ours[phase])) / speed / 2
-        figures = f"{speed:,.1f} ±{spread:.0%}", f"{peer:,.1f}", f"{speed / peer:.2f}×"
+        own = f"{speed:,.1f}" + f" ±{spread:.0%}" * (len(ours[phase]) > 1)
+        figures = own, f"{peer:,.1f}", f"{speed / peer:.2f}×"
         unusual = phase == "prefill" and args.prefill != _USUAL_PROMPT
         work = f"prefill of {args.prefill:,}" if unusual else phase
         table.add(" ".join([str(case), *args.flags]), work, *figures, reading, setting)

@@ -19,10 +19,17 @@ from benchmarks.models import model_file
 
 # It runs under either release, so it imports nothing of the benchmarks.
 _TIMER = """
-import json, random, sys, time
+import atexit, json, random, subprocess, sys, time
 import dllama
 
-model, options, depth = json.loads(sys.argv[1])
+model, options, depth, workers = json.loads(sys.argv[1])
+for _ in range(workers):
+    flags = f"--nthreads={options['nthreads']}", f"--accelerator={options['accelerator']}"
+    command = sys.executable, "-P", "-m", "dllama", "worker", "--port=0", "--json", *flags
+    worker = subprocess.Popen(command, stdout=subprocess.PIPE)
+    atexit.register(worker.terminate)
+    address = json.loads(worker.stdout.readline())["address"]
+    options |= {"workers": [*options.get("workers", []), address], "split": "tensor"}
 ids = lambda count: random.choices(range(100, 30000), k=count)
 with dllama.load(model, **options) as llm:
     context = ids(depth)
@@ -73,6 +80,7 @@ def main() -> None:
     add("--folder", type=Path, default=Path("build/models"), help="keeps the random files")
     add("--threads", type=int, default=2)
     add("--accelerator", nargs="+", default=["0"], help="0, 1/2, 1, ...")
+    add("--workers", type=int, default=0, help="on loopback, in a tensor split")
     add("--depth", type=int, default=0)
     add("-p", "--prefill", type=int, default=512)
     add("-n", "--decode", type=int, default=64)
@@ -87,9 +95,9 @@ def main() -> None:
         cases = {}
         for name, share in itertools.product(args.models, args.accelerator):
             options = {"accelerator": share, "nthreads": args.threads, "max_seq_len": context}
-            settings = str(model_file(name, args.folder)), options, args.depth
-            depth = f", depth {args.depth}" * bool(args.depth)
-            cases[f"{name}, accelerator {share}{depth}"] = [
+            settings = str(model_file(name, args.folder)), options, args.depth, args.workers
+            case = f"{name}, accelerator {share}" + f", depth {args.depth}" * bool(args.depth)
+            cases[case + f", {1 + args.workers} nodes" * bool(args.workers)] = [
                 stack.enter_context(loaded(folder, *settings))
                 for folder in (Path(__file__).parents[1], args.release)
             ]

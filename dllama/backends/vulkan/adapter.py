@@ -175,11 +175,13 @@ class Adapter:
 
     def _find_matrix_shape(self) -> MatrixShape | None:
         sizes = self._properties("Vulkan13Properties")
+        needed = vk.VK_SUBGROUP_FEATURE_VOTE_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
         if not (
             MATRIX_EXTENSION in self.extensions
             and self._features("CooperativeMatrixFeaturesKHR").cooperativeMatrix
             and self._features("Vulkan12Features").shaderFloat16
             and sizes.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
+            and self._properties("SubgroupProperties").supportedOperations & needed == needed
         ):
             return None
         offered = listed(

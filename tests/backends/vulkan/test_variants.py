@@ -154,3 +154,19 @@ def test_earlier_keys_fade_when_much_higher_scores_follow(pair):
     x[:, :64] = 0
     x[:, 0], x[:, 32] = 1, np.arange(rows) / 8  # a key's score is an eighth above the last one's
     assert error(pair(s, graph, "matrix", cores=1), x) < TOLERANCE["f16"]
+
+
+def test_it_mixes_for_several_rows_and_hands_the_sum_on(pair, dispatches):
+    s, matrices = Sketch(), ((96, 64), (96, 64), (64, 96))
+    gate, up, down = (s.matrix("q4_0", *shape, experts=16) for shape in matrices)
+    ops = [
+        Experts("x", "x", "routes", gate, up, down, "silu", s.norm(64), 2, 0, 16, 16, True),
+        MatMul("x", "y", (s.matrix("q4_0", 64, 64),), norm=s.norm(64)),
+    ]
+    buffers = {"x": 64, "y": 64, "routes": 4}
+    graph = s.graph(ops, buffers, inputs=("x", "routes"), activations="q80")
+    routes = np.array([[3, 0.7, 15, 0.3], [0, 0.5, 3, 0.5], [9, 0.1, 8, 0.9]], np.float32)
+    assert error(pair(s, graph, "dot"), s.input(3, 64), more=[routes]) < TOLERANCE["q80"] * 2
+    shaders = [d.kernel.shader for d in dispatches]
+    assert "mix" not in shaders
+    assert shaders.count("pack") == 1
