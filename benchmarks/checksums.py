@@ -1,10 +1,11 @@
 """Times a warm start from cached weights, with their checksums compared and without.
 
-A round runs each twice, in mirrored order, so that going first favours neither. A virtual machine's
-host may take back freed memory, which doubles a large start at random, so the quick ones say most.
+A virtual machine's host may take back freed memory at intervals, which doubles a large start. The
+starts are shuffled, since a fixed order falls in step with that.
 """
 
 import argparse
+import random
 import sys
 
 from benchmarks.programs import print_header, print_row
@@ -25,7 +26,7 @@ main.run(sys.argv[1:])
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="folders or hub names")
-    parser.add_argument("-r", "--repeats", type=int, default=21)
+    parser.add_argument("-r", "--repeats", type=int, default=90)
     args = parser.parse_args()
 
     print_header("Model", "Start", "Checked, s", "Unchecked, s", "Cost")
@@ -36,8 +37,10 @@ def main() -> None:
             for reader in ("CheckedFile", "MappedFile")
         ]
         measure(commands[0])
-        runs = [[measure(c)[0] for c in commands + commands[::-1]] for _ in range(args.repeats)]
-        checked, unchecked = (sorted(run[i] for run in runs for i in (n, 3 - n)) for n in (0, 1))
+        sides = [0, 1] * args.repeats
+        random.shuffle(sides)
+        runs = sorted((measure(commands[side])[0], side) for side in sides)
+        checked, unchecked = ([seconds for seconds, side in runs if side == n] for n in (0, 1))
         for name, share in _RANKS.items():
             slow, quick = (each[int(share * len(each))] for each in (checked, unchecked))
             print_row(model, name, f"{slow:.3f}", f"{quick:.3f}", f"{slow / quick - 1:+.1%}")
