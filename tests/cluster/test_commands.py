@@ -89,7 +89,7 @@ def test_a_model_that_cannot_fit_is_refused_before_any_upload(workers, monkeypat
 
 
 def test_a_run_ends_with_each_nodes_time_and_traffic(workers):
-    prompt = "--prompt", "a", "--max-tokens", 4
+    prompt = "--prompt", "a", "--max-tokens", 4, "--ignore-eos"  # one token sends under 1 KiB
     done = dllama("inference", *TINY, *prompt, "--workers", workers[0], "--split", "tensor")
     for node in ("root", workers[0]):
         figures = r" +computing [\d.]+ s +waiting [\d.]+ s +sent [1-9].*iB +received [1-9].*iB"
