@@ -26,14 +26,22 @@ def source_hash() -> str:
     return digest.hexdigest()
 
 
+def value_of(word: str, text: str) -> int:
+    """Of a literal, or of a constant that the shader defines."""
+    if word.isdecimal() or word in ("true", "false"):
+        return int(word) if word.isdecimal() else int(word == "true")
+    return value_of(re.findall(rf"\b{word}=(\w+)", text)[0], text)
+
+
 def interface(text: str) -> dict[str, object]:
     """The names by which the host sets a preprocessed shader's constants, buffers and arguments."""
     text = re.sub(r"\s*([(){};,=])\s*", r"\1", text)
-    constants = re.findall(r"constant_id=(\d+)\)const \w+ (\w+)", text)
+    constants = re.findall(r"constant_id=(\d+)\)const \w+ (\w+)=(\w+)", text)
     buffers = re.findall(r"binding=(\d+)\)([a-z ]*)buffer (\w+)", text)
     arguments = re.findall(r"push_constant\)uniform \w+\{(.*?)\}", text)
     return {
-        "constants": {name.lower(): int(number) for number, name in constants},
+        "constants": {name.lower(): int(number) for number, name, _ in constants},
+        "defaults": {name.lower(): value_of(value, text) for _, name, value in constants},
         "buffers": {name.lower(): int(number) for number, _, name in buffers},
         "written": sorted({int(number) for number, use, _ in buffers if "readonly" not in use}),
         "arguments": {name: kind for kind, name in re.findall(r"(\w+) (\w+);", "".join(arguments))},

@@ -153,8 +153,6 @@ class KomputeDriver:
                 "wide_pieces": layout.wide_pieces,
                 "narrow_pieces": layout.narrow_pieces,
                 "batch": batch,
-                "rows": 1,
-                "mixed_choices": 1,
                 "ahead": rows == 1 and self._adapter.kind == "discrete",
                 "run": math.gcd(units, 2) if block.quantized and rows == 1 and not software else 1,
             }
@@ -186,14 +184,14 @@ class KomputeDriver:
         constants: dict[str, int],
         arguments: dict[str, int],
     ) -> Any:
-        """kp takes bindings, constants and arguments by position. What is not named is zero."""
+        """kp takes bindings, constants and arguments by position, so each needs a value."""
         interface, step = manifest()["shaders"][shader], self._tensor("step", 4)
         tensors = [self._tensor("unused", 4)] * (max(interface["buffers"].values()) + 1)
         for name, tensor in (buffers | {"step": step}).items():
             tensors[interface["buffers"][name]] = tensor
         values = np.zeros(max(interface["constants"].values(), default=0) + 1, np.uint32)
         values[0] = threads
-        for name, value in constants.items():
+        for name, value in (interface["defaults"] | constants).items():
             values[interface["constants"][name]] = value
         arguments = {"bias": NONE, "next_norm": NONE} | arguments
         pushed = np.array([arguments.get(name, 0) for name in interface["arguments"]], np.uint32)
