@@ -126,7 +126,7 @@ def _model(model: str, options: Options) -> Findings:
     loaded = preview(model, options.tokenizer, options.weights_float_type)[1]
     spec = model_spec(loaded, options)
     if not options.workers:
-        spec = fitted_alone(spec, Devices.find(options.devices), bool(options.max_seq_len))
+        spec, _ = fitted_alone(spec, Devices.find(options.devices), bool(options.max_seq_len))
     memory = format_size(footprint(spec, spec.whole).memory)
     verdict = "`dllama plan` shows how the nodes would share that" if options.workers else "it fits"
     yield Finding(

@@ -71,10 +71,13 @@ class Mesh(ABC):
                 self.pump()
 
     def receive(self, rank: int, kind: type[M]) -> M:
-        message = self.receive_any(rank)[1]
+        return self.receive_first([rank], kind)[1]
+
+    def receive_first(self, ranks: Sequence[int], kind: type[M]) -> tuple[int, M]:
+        rank, message = self.receive_any(*ranks)
         if not isinstance(message, kind):
             raise self.blame(rank, f"{type(message).__name__} came where {kind.__name__} was due")
-        return message
+        return rank, message
 
     def send_sum(self, ranks: Sequence[int], raw: Raw) -> None:
         for rank in ranks:

@@ -177,9 +177,7 @@ class Root:
         asked = time.perf_counter()
         self._mesh.send(self._workers, m.GetUsage())
         while due := [rank for rank in self._workers if rank not in answers]:
-            rank, answer = self._mesh.receive_any(*due)
-            if not isinstance(answer, m.Used):
-                raise self._mesh.blame(rank, f"{type(answer).__name__} came where Used was due")
+            rank, answer = self._mesh.receive_first(due, m.Used)
             answers[rank] = answer.usage
             self.round_trips[self._name(rank)] = time.perf_counter() - asked
         return {self._name(rank): answers[rank] for rank in self._workers}

@@ -109,9 +109,12 @@ def cluster_options(options: Options) -> "ClusterOptions":
     )
 
 
-def fitted_alone(spec: ModelSpec, devices: Devices, fixed_context: bool) -> ModelSpec:
+def fitted_alone(
+    spec: ModelSpec, devices: Devices, fixed_context: bool
+) -> tuple[ModelSpec, Memory]:
     room, alone = automatic.capacity(devices, spec), Plan("tensor", (1.0,))
-    return fit_context(spec, alone, [room], ["this machine"], fixed_context)
+    spec = fit_context(spec, alone, [room], ["this machine"], fixed_context)
+    return spec, Memory.of(spec, spec.whole, room)
 
 
 @dataclass
@@ -127,8 +130,8 @@ class _ThisMachine:
         if self.stale:
             self.devices = Devices.find(self.devices.options)
         self.stale = True
-        spec = fitted_alone(self.spec, self.devices, self.fixed_context)
-        shard, room = spec.whole, automatic.capacity(self.devices, self.spec)
+        spec, memory = fitted_alone(self.spec, self.devices, self.fixed_context)
+        shard = spec.whole
         node = automatic.settle(self.devices, spec, shard).open_node(spec, shard)
         try:
             with progress("Loading", node.weight_bytes) as advance:
@@ -136,7 +139,7 @@ class _ThisMachine:
         except BaseException:
             node.close()
             raise
-        self.health.layout = Layout({ROOT: Memory.of(spec, shard, room)})
+        self.health.layout = Layout({ROOT: memory})
         return LocalRunner(spec, node)
 
     def retire(self, runner: Runner, cause: BaseException | None) -> None:

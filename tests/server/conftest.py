@@ -1,6 +1,7 @@
 import pytest
 
 from dllama.chat import guidance
+from support.browser import chromium
 from support.scripted_http import ScriptedHttp
 from support.servers import CONTEXT, real_server
 
@@ -10,6 +11,12 @@ def smol():
     """One server of the real model for all modules, since it is slow to start."""
     with real_server("--max-seq-len", CONTEXT) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ from support.browser import (
     PHONE,
     assert_accessible,
     button,
-    chromium,
     finished,
     message_box,
     new_page,
@@ -76,12 +75,6 @@ class TwoModels(ScriptedHttp):
 
     async def offers(self):
         return []
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

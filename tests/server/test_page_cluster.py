@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import PHONE, assert_accessible, button, chromium, finished, new_page, say
+from support.browser import PHONE, assert_accessible, button, finished, new_page, say
 from support.clusters import CPU_ONLY
 from support.servers import eventually, real_server, tiny_server
 from support.workers import Worker
@@ -20,12 +20,6 @@ RECORD_STATES = """() => {
     new MutationObserver(() => seen.push(states()))
         .observe(document.getElementById("cluster"), {subtree: true, characterData: true});
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

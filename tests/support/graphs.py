@@ -8,6 +8,7 @@ from dllama.graph.ops import Norm
 from dllama.graph.pools import NO_ID, PAGE_POSITIONS, Pool
 from dllama.graph.shard import Span
 from dllama.graph.step import Step
+from dllama.graph.weight_formats import FORMATS
 from dllama.models.synthetic import random_rows
 
 PAGES, WINDOW_PAGES, SLOTS = range(3)  # the pools of a sketch
@@ -65,6 +66,17 @@ class Sketch:
                 for first in range(0, len(raw), PIECE_ROWS):
                     program.load(name, expert, first, padded[first : first + PIECE_ROWS])
         return program
+
+
+def with_extreme_codes(sketch, kind, rows, columns):
+    """A matrix whose first rows repeat one byte in all but their scales."""
+    name, block = sketch.matrix(kind, rows, columns), FORMATS[kind]
+    blocks = sketch.raw[name][0].reshape(rows, -1, block.block_bytes)
+    codes = np.ones(block.block_bytes, bool)
+    codes[block.scale_places] = False
+    for row, byte in enumerate((0x00, 0xFF, 0x7F, 0x80)):
+        blocks[row][:, codes] = byte
+    return name
 
 
 def pools(window=0):

@@ -32,7 +32,7 @@ from dllama.graph.pools import PAGE_POSITIONS, State
 from dllama.graph.weight_formats import FORMATS, dequantize
 from dllama.models.spec import ModelSpec
 from dllama.models.synthetic import random_checkpoint, random_rows
-from support.graphs import PAGES, SLOTS, Sketch, make_step, worst_row_error
+from support.graphs import PAGES, SLOTS, Sketch, make_step, with_extreme_codes, worst_row_error
 from support.shapes import SHAPES
 from support.tiny_models import embedded, loaded
 from support.variants_cpu import INSTRUCTION_SETS, TILED_SETS, forced
@@ -87,13 +87,8 @@ def test_repacked_weights_are_no_larger_than_the_file(kind):
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_int8_products_are_exact_at_the_extremes(kind):
     """Inputs that int8 holds exactly leave no rounding to hide an overflow or a wrong code in."""
-    s, block = Sketch(), FORMATS[kind]
-    name = s.matrix(kind, 40, 768)
-    blocks = s.raw[name][0].reshape(40, -1, block.block_bytes)
-    codes = np.ones(block.block_bytes, bool)
-    codes[block.scale_places] = False
-    for row, byte in enumerate((0x00, 0xFF, 0x7F, 0x80)):
-        blocks[row][:, codes] = byte
+    s = Sketch()
+    name = with_extreme_codes(s, kind, 40, 768)
     x = s.rng.integers(-127, 128, (37, 768)).astype(np.float32)
     x[:, ::32], x[0], x[1] = 127, 127, -127
     expected = x.astype(np.float64) @ dequantize(s.raw[name][0], kind).T

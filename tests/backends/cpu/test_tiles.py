@@ -8,7 +8,7 @@ import pytest
 from dllama.backends.cpu.program import CpuProgram
 from dllama.graph.ops import Experts, GatedMatMul, MatMul
 from dllama.graph.weight_formats import FORMATS, dequantize
-from support.graphs import Sketch, make_step, worst_row_error
+from support.graphs import Sketch, make_step, with_extreme_codes, worst_row_error
 from support.variants_cpu import TILED_FROM, TILED_SETS, forced
 
 QUANTIZED = [name for name, block in FORMATS.items() if block.quantized]
@@ -40,13 +40,8 @@ def product(s, name, threads=2):
 
 @pytest.mark.parametrize("kind", QUANTIZED)
 def test_weights_are_rounded_to_bf16_without_bias_and_then_multiplied_exactly(kind):
-    s, block = Sketch(), FORMATS[kind]
-    name = s.matrix(kind, 200, 256)
-    blocks = s.raw[name][0].reshape(200, -1, block.block_bytes)
-    codes = np.ones(block.block_bytes, bool)
-    codes[block.scale_places] = False
-    for row, byte in enumerate((0x00, 0xFF, 0x7F, 0x80)):
-        blocks[row][:, codes] = byte
+    s = Sketch()
+    name = with_extreme_codes(s, kind, 200, 256)
     weights, x = dequantize(s.raw[name][0], kind).astype(np.float64), s.input(37, 256)
     with product(s, name) as program:
         rounded = run(program, np.eye(256, dtype=np.float32)).T
