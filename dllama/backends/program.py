@@ -59,7 +59,10 @@ class Program(Protocol):
         """
 
     def logits(self) -> Floats:
-        """The whole logits [wanted, head rows] of the step, after `collect_candidates`."""
+        """The whole logits [wanted, head rows] of the step, after `collect_candidates`.
+
+        They may lie in the device's memory: do not read them after the next `begin`, or `close`.
+        """
 
     def profile(self, enabled: bool) -> dict[str, float]:
         """Returns the seconds timed by kind of work since the last call; sets whether to go on."""

@@ -38,10 +38,11 @@ class Penalties:
         self._stops: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self._key_length = min(ngram_size - 1, _LONGEST_KEY)
         self._observed = 0
+        self._changes: Changes | None = None  # for those tokens
 
     def of_some(self, tokens: Sequence[int], logits: Floats, ids: NDArray[np.integer]) -> Floats:
         """A changed copy of the logits of `ids`."""
-        self.observe(tokens)
+        self._observe(tokens)
         if self._repetition != 1:
             factors = self._factors.take(ids, mode="clip")
             pick = np.minimum if self._repetition > 1 else np.maximum  # a test of signs is slower
@@ -54,10 +55,14 @@ class Penalties:
         return changed
 
     def of_all(self, tokens: Sequence[int]) -> Changes:
-        self.observe(tokens)
-        return Changes(self._touched_ids, self._factors, self._added, self._banned(tokens))
+        self._observe(tokens)
+        if not self._changes:
+            ids = self._touched_ids
+            own = self._factors.take(ids), self._added.take(ids)
+            self._changes = Changes(ids, *own, self._banned(tokens))
+        return self._changes
 
-    def observe(self, tokens: Sequence[int]) -> None:
+    def _observe(self, tokens: Sequence[int]) -> None:
         new = list(tokens[self._observed :])
         if not new:
             return
@@ -76,7 +81,7 @@ class Penalties:
         elif self._ngram_size:
             for stop in range(max(self._observed, self._ngram_size - 1), len(tokens)):
                 self._stops[tuple(tokens[stop - self._key_length : stop])].append(stop)
-        self._observed = len(tokens)
+        self._observed, self._changes = len(tokens), None
 
     def _banned(self, tokens: Sequence[int]) -> list[int]:
         """The tokens that have followed the last `ngram_size - 1` before."""

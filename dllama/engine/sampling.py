@@ -53,6 +53,7 @@ class Sampler:
         self.greedy = settings.temperature < _COLDEST or settings.top_k == 1
         self.temperature = 1.0 if self.greedy else settings.temperature
         self._top_p = settings.top_p or 1.0
+        self._last_draw: tuple[int | None, float] = None, 0.0  # with its key
         penalties = Penalties(
             settings.repetition_penalty,
             settings.no_repeat_ngram_size,
@@ -82,7 +83,8 @@ class Sampler:
     def look_ahead(self, tokens: Sequence[int]) -> None:
         """Does what needs no logits, while they are computed."""
         if self._penalties:
-            self._penalties.observe(tokens)
+            self._penalties.of_all(tokens)
+        self._draw(tokens, None)
 
     def from_candidates(
         self,
@@ -106,8 +108,10 @@ class Sampler:
             return int(min(ids[logits == peak].tolist()))
         closes = self.greedy or self._settings.top_k or self._settings.min_p
         held = best_share * len(ids)  # at the most
-        if not closes and draw * self._top_p * (1 - held) > held:
-            return None  # it falls past them all
+        # It falls past them all or, as the total is uncertain, may fall on more than one.
+        room = min(held, best_share + draw * held) if lowered else held
+        if not closes and draw * self._top_p * (1 - held) > room:
+            return None
         changed = self._penalties.of_some(tokens, logits, ids) if self._penalties else logits
         if allowed is not None:
             changed = np.where(allowed.take(ids, mode="clip"), changed, _NEVER)
@@ -178,5 +182,7 @@ class Sampler:
         return self._uniform(len(tokens) if allowed is None else -len(tokens))
 
     def _uniform(self, key: int) -> float:
-        digest = hashlib.blake2b(f"{self._seed} {key}".encode(), digest_size=6).digest()
-        return int.from_bytes(digest) / (1 << 48)
+        if key != self._last_draw[0]:
+            digest = hashlib.blake2b(f"{self._seed} {key}".encode(), digest_size=6).digest()
+            self._last_draw = key, int.from_bytes(digest) / (1 << 48)
+        return self._last_draw[1]

@@ -205,7 +205,7 @@ class Node:
     def logits(self) -> Floats:
         """This node's columns of the last step's logits; without a head, the wanted residuals.
 
-        The next step may write over them.
+        They last only until the next step.
         """
         if self._spec.config.pooling:
             return self._wanted_rows
@@ -246,8 +246,6 @@ class Node:
                 self._loop.run(self._tail, part_of(step, self._spec.pools, rows), x[rows], peers)
         if self._spec.config.pooling:
             self._wanted_rows = x[step.wanted]
-        if not len(step.wanted):
-            self._candidates()  # there are none, but a profile is taken there
         return None if self._heads else x
 
     def _run_in_pieces(self, step: Step, x: Floats, peers: Peers | None) -> Floats | None:

@@ -140,7 +140,7 @@ def reference_logits(checkpoint, ids, context=256):
     program.begin(make_step({0: (0, len(ids))}, range(len(ids)), 0, of_pools=spec.pools))
     program.submit(0, embedded(checkpoint, ids))
     program.collect_candidates()
-    return program.logits()
+    return program.logits().copy()
 
 
 def loaded(compile_graph, spec, checkpoint):

@@ -14,7 +14,7 @@ class Changes(NamedTuple):
     """A touched token's logit is divided by its factor, or multiplied if negative, and added to."""
 
     touched: Ints
-    factors: Floats  # by id, as `added` is
+    factors: Floats  # of each of those, as `added` is
     added: Floats
     banned: Sequence[int]
 

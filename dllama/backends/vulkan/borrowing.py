@@ -77,9 +77,10 @@ class BorrowingProgram(VulkanProgram):
             copies.settle()
             runner.drain()
         if self._profiling:
+            self._timed = replay.recording
             timed = sum(seconds for _, seconds in replay.recording.timings())
             self._seconds["borrowing"] += time.perf_counter() - started - cpu_seconds - timed
-        self._finish()
+        self.wait()
         return replay.output[: self._rows]
 
     def stop_borrowing(self) -> None:

@@ -84,6 +84,7 @@ class VulkanProgram:
         self._sizes: tuple[int, ...] = ()  # of the last step
         self._fetched = 0.0  # the share of recent steps whose whole logits were asked for
         self._profiling = False
+        self._timed: Recording | None = None  # its timings are still to be read
         self._memory, self._runner = Memory(self._device), Runner(self._device)
         self._clock: ClockKeeper | None = None
         has_spare = self._device.families["spare"] != self._device.families["main"]
@@ -105,7 +106,7 @@ class VulkanProgram:
 
     def begin(self, step: Step) -> None:
         self._weights.uploads.finish()
-        self._runner.wait()
+        self.wait()
         pages = 0
         for index, pool in self._pools.items():
             table = step.tables[index]
@@ -142,7 +143,7 @@ class VulkanProgram:
         self._step_unsent = True
 
     def submit(self, segment: int, *inputs: Floats) -> None:
-        self._runner.wait()
+        self.wait()
         if self._clock:
             self._clock.renew()
         key = segment, self._step_unsent
@@ -151,17 +152,18 @@ class VulkanProgram:
             port[: self._rows] = x
         if replay.recording.submissions:
             self._runner.start(replay.recording)
+            self._timed = replay.recording if self._profiling else None
         self._step_unsent = False
 
     def collect(self) -> Floats:
-        self._finish()
+        self.wait()
         # A copy, since a view would dangle once the buffer grows.
         return self._replay.output[: self._rows].copy()
 
     def collect_candidates(self) -> Candidates | None:
-        if not (self._wanted or self._profiling):
+        if not self._wanted:
             return None  # so the host prepares a prompt's next step meanwhile
-        self._finish()
+        self.wait()
         if not self._replay.candidates:
             return None
         words, count = self._replay.candidates
@@ -171,12 +173,16 @@ class VulkanProgram:
 
     def wait(self) -> None:
         self._runner.wait()
+        if timed := self._timed:
+            self._timed = None
+            for label, seconds in timed.timings():
+                self._seconds[label] += seconds
 
     def logits(self) -> Floats:
-        self._runner.wait()
+        self.wait()
         self._fetched += 0.1
         if self._replay.logits is not None:
-            return self._replay.logits[: self._wanted].copy()
+            return self._replay.logits[: self._wanted]
         pieces = self._replay.head.logits if self._replay.head else []
         logits = np.empty((self._wanted, pieces[-1][0].stop if pieces else 0), np.float32)
         for ids, region in pieces:
@@ -184,9 +190,9 @@ class VulkanProgram:
         return logits
 
     def profile(self, enabled: bool) -> dict[str, float]:
+        self.wait()
         seconds, self._seconds = dict(self._seconds), defaultdict(float)
         if enabled != self._profiling:
-            self._runner.wait()
             self._forget()
             self._profiling = enabled
         return seconds
@@ -272,12 +278,6 @@ class VulkanProgram:
         self._runner.wait()
         return landing.mapped().view(np.float32).reshape(-1, width)
 
-    def _finish(self) -> None:
-        self._runner.wait()
-        if self._profiling:
-            for label, seconds in self._replay.recording.timings():
-                self._seconds[label] += seconds
-
     def _settle(self) -> None:
         if self._memory.will_move():
             self._forget()
@@ -286,6 +286,7 @@ class VulkanProgram:
     def _forget(self) -> None:
         """Drops all that names a buffer."""
         self._writers.clear()
+        self._timed = None
         self._drop_reads()
         for bucket in list(self._replays):
             self._drop(bucket)

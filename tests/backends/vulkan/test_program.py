@@ -73,6 +73,16 @@ def logits_error(programs, s, start, rows, wanted=1):
     return worst_row_error(logits, expected)
 
 
+def test_a_profile_counts_each_step_once_though_nothing_is_collected(pair):
+    s, graph = decoder()
+    program, _ = pair(s, graph)
+    assert program.profile(True) == {}
+    program.begin(make_step({0: (0, 3)}))
+    program.submit(0, s.input(3, 64))
+    assert sum(program.profile(True).values()) > 0
+    assert program.profile(False) == {}
+
+
 def test_validation_catches_a_dropped_barrier(pair, monkeypatch):
     if not validation.active:
         pytest.skip("the Vulkan validation layer is not installed")

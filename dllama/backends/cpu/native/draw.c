@@ -12,7 +12,7 @@ static const double LIGHTEST = 0x1p-101; // no mass lies between this and zero
 // A token's mass is exp((logit - peak) / temperature), and its reach is that and the masses before it.
 typedef struct {
     const Kernels *kernels;
-    const float *logits;
+    const float *logits; // NULL if penalties have changed them
     int count, padded; // the latter to whole runs
     float *masses;
     int32_t *ids;
@@ -48,7 +48,7 @@ static Guess narrow(const Row *row, Measure measure, double aim, Guess guess, Br
     return (Guess){start + share * width, width * fmax(0.03, fmax(-share, share - 1) / 4)};
 }
 
-static Bracket close_in(const Row *row, Measure measure, double aim) {
+static Bracket close_in(const Row *row, Measure measure, double aim, int passes) {
     const Weighing all = row->all;
     Bracket b = {LIGHTEST, 1, row->count, 0};
     Guess guess = {NAN, NAN};
@@ -58,7 +58,7 @@ static Bracket close_in(const Row *row, Measure measure, double aim) {
         // The masses' logarithms are taken for a bell curve.
         guess = (Guess){all.mean + all.spread * log(all.total / aim - 1) / 1.7, all.spread / 12};
     }
-    for (int pass = 1; pass <= MOST_PASSES && row->count > FEW_TOKENS; pass++) {
+    for (int pass = 1; pass <= passes && row->count > FEW_TOKENS; pass++) {
         double start = log2(b.low), stop = log2(b.high), inside = b.above_low - b.above_high;
         double tokens = measure == BY_COUNT ? inside : inside / b.low; // at the most
         if (tokens <= FEW_TOKENS || stop - start < 1e-5) break; // equal masses never part
@@ -76,8 +76,10 @@ static double mass_above(const Row *row, float bar) {
     return above[0];
 }
 
+// Logits that differ only in their last bits may have the same mass.
 static bool comes_before(const Row *row, int id, int other) {
-    return (row->logits[id] > row->logits[other]) | ((row->logits[id] == row->logits[other]) & (id < other));
+    if (row->masses[id] != row->masses[other]) return row->masses[id] > row->masses[other];
+    return row->logits && row->logits[id] != row->logits[other] ? row->logits[id] > row->logits[other] : id < other;
 }
 
 // Moves the ids that come before the pivot to the front. Returns their number, and adds up their masses.
@@ -96,7 +98,7 @@ static int partition(const Row *row, int32_t *ids, int count, int pivot, double 
 
 // The first token at which the tokens' masses, or their number, pass `aim`. Failing that, the last.
 static Found first_past(const Row *row, Measure measure, double aim) {
-    Bracket b = close_in(row, measure, aim);
+    Bracket b = close_in(row, measure, aim, MOST_PASSES);
     int32_t *ids = row->ids;
     int count = row->kernels->collect_between(row->masses, row->padded, b.low, b.high, ids);
     if (!count) { // the aim lies past them all
@@ -130,8 +132,9 @@ static int draw_among(const Row *row, const Drawing *d, double draw) {
     double kept = last.reach, aim = d->top_p * kept;
     if (d->min_p) kept = fmin(kept, mass_above(row, too_light));
     Found found = first_past(row, BY_MASS, draw * fmin(aim, kept));
-    // Top-p keeps all of the token that reaches its aim. That one is no heavier, so it often leaves the draw as it is.
-    if (aim < kept && found.reach <= draw * (aim + found.mass)) {
+    // Top-p keeps all of the token that reaches its aim. That one is light, so it often leaves the draw as it is.
+    if (aim < kept && found.reach <= draw * (aim + found.mass) &&
+        found.reach <= draw * (aim + close_in(row, BY_MASS, nextafter(aim, 0), 1).high)) {
         kept = fmin(kept, first_past(row, BY_MASS, nextafter(aim, 0)).reach);
         if (found.reach <= draw * kept) found = first_past(row, BY_MASS, draw * kept);
     }
@@ -141,10 +144,10 @@ static int draw_among(const Row *row, const Drawing *d, double draw) {
 }
 
 static void penalize(const Penalties *p, float *logits, int count) {
-    for (const int32_t *id = p->touched; id < p->touched + p->touched_count; id++) {
-        if (*id >= count) continue;
-        float logit = logits[*id], factor = p->factors[*id], changed[] = {logit * factor, logit / factor};
-        logits[*id] = changed[logit > 0] + p->added[*id];
+    for (int i = 0; i < p->touched_count; i++) {
+        if (p->touched[i] >= count) continue;
+        float *logit = logits + p->touched[i], changed[] = {*logit * p->factors[i], *logit / p->factors[i]};
+        *logit = changed[*logit > 0] + p->added[i];
     }
     for (const int32_t *id = p->banned; id < p->banned + p->banned_count; id++)
         if (*id < count) logits[*id] = -INFINITY;
@@ -152,27 +155,25 @@ static void penalize(const Penalties *p, float *logits, int count) {
 
 int dl_draw(const Kernels *kernels, const Drawing *d, const float *logits, const uint8_t *allowed, int count,
             double draw) {
-    Row row = {kernels, logits, count, .padded = (int)round_up(count, MASS_RUN)};
-    row.masses = allocate(row.padded * (2 * sizeof(float) + sizeof(int32_t)));
-    if (!row.masses) return -1;
-    float *changed = row.masses + row.padded;
+    Row row = {kernels, d->penalties.touched_count ? NULL : logits, count, .padded = (int)round_up(count, MASS_RUN)};
+    float *changed = row.masses = allocate(row.padded * (sizeof(float) + sizeof(int32_t)));
+    if (!changed) return -1;
     row.ids = (int32_t *)(changed + row.padded);
 
-    bool penalizes = d->penalties.touched_count;
-    if (allowed || penalizes) row.logits = changed, kernels->copy_allowed(logits, allowed, count, changed);
-    if (penalizes) penalize(&d->penalties, changed, count);
-    float peak = kernels->largest(row.logits, count);
-    if (peak == -INFINITY && penalizes) { // not every token can go
+    kernels->copy_allowed(logits, allowed, count, changed);
+    if (d->penalties.touched_count) penalize(&d->penalties, changed, count);
+    float peak = kernels->largest(changed, row.padded);
+    if (peak == -INFINITY) { // not every token can go
         kernels->copy_allowed(logits, allowed, count, changed);
-        peak = kernels->largest(changed, count);
+        peak = kernels->largest(changed, row.padded);
     }
 
     int token = 0;
     if (d->temperature && isfinite(peak)) {
-        row.all = kernels->weigh(row.logits, count, peak, (float)(LOG2_E / d->temperature), row.masses);
+        row.all = kernels->weigh(changed, row.padded, peak, (float)(LOG2_E / d->temperature));
         token = draw_among(&row, d, draw);
     } else {
-        while (token < count - 1 && row.logits[token] != peak) token++;
+        while (token < count - 1 && changed[token] != peak) token++;
     }
     release(row.masses);
     return token;

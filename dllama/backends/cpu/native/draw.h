@@ -7,7 +7,7 @@
 typedef struct {
     const int32_t *touched, *banned;
     int touched_count, banned_count; // a banned token is touched too
-    const float *factors, *added; // by id
+    const float *factors, *added;    // of each touched token
 } Penalties;
 
 typedef struct {

@@ -161,7 +161,7 @@ struct Kernels {
     LogitRun (*summarize)(const float *logits, int count, float temperature);
     void (*copy_allowed)(const float *logits, const uint8_t *allowed, int count, float *out);
     float (*largest)(const float *logits, int count);
-    Weighing (*weigh)(const float *logits, int count, float peak, float factor, float *masses); // fills whole runs
+    Weighing (*weigh)(float *row, int count, float peak, float factor); // its logits become masses
     void (*sum_above)(const float *masses, int count, Measure, const float bars[2], double above[2]);
     int (*collect_between)(const float *masses, int count, float low, float high, int32_t *ids);
     uint32_t (*read)(const uint8_t *memory, size_t bytes, bool fanned, bool unaided);

@@ -5,44 +5,34 @@
 
 enum { RUN_VECTORS = MASS_RUN / LANES };
 
-// The MASS_RUN logits from `at` on. Past the row's end they are -inf.
-INLINE const float *logit_run(const float *logits, int count, int at, float *padded) {
-    if (at + MASS_RUN <= count) return logits + at;
-    for (int i = 0; i < MASS_RUN; i++) padded[i] = -INFINITY;
-    memcpy(padded, logits + at, (count - at) * sizeof(float));
-    return padded;
-}
-
+// Fills whole runs. Neither row is likely to be in the core's cache.
 static void copy_allowed(const float *logits, const uint8_t *allowed, int count, float *out) {
     int at = 0;
     for (; at + LANES <= count; at += LANES) {
+        prefetch_past_row(logits + at, LANES, true);
+        prefetch_past_row(out + at, LANES, true);
         Floats x = load(logits + at);
         store(out + at, allowed ? choose(load_bytes((const int8_t *)allowed + at) != 0, x, splat(-INFINITY)) : x);
     }
-    for (; at < count; at++) out[at] = !allowed || allowed[at] ? logits[at] : -INFINITY;
+    for (; at % MASS_RUN || at < count; at++) out[at] = at < count && (!allowed || allowed[at]) ? logits[at] : -INFINITY;
 }
 
 static float largest(const float *logits, int count) {
-    float padded[MASS_RUN];
     Floats peaks[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
-    for (int at = 0; at < count; at += MASS_RUN) {
-        const float *run = logit_run(logits, count, at, padded);
-        UNROLLED for (int v = 0; v < RUN_VECTORS; v++) peaks[v % 4] = larger(peaks[v % 4], load(run + v * LANES));
-    }
+    for (int at = 0; at < count; at += 4 * LANES)
+        UNROLLED for (int v = 0; v < 4; v++) peaks[v] = larger(peaks[v], load(logits + at + v * LANES));
     return largest_float(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
 }
 
 // Only a run is summed in f32: a flat row's tokens have a millionth of its total each.
-static Weighing weigh(const float *logits, int count, float peak, float factor, float *masses) {
-    float padded[MASS_RUN];
+static Weighing weigh(float *row, int count, float peak, float factor) {
     double total = 0;
     Floats depths = {0}, squares = {0};
-    for (int at = 0; at < count; at += MASS_RUN) {
-        const float *run = logit_run(logits, count, at, padded);
+    for (float *run = row; run < row + count; run += MASS_RUN) {
         Floats sums = {0};
-        UNROLLED for (int v = 0; v < RUN_VECTORS; v++) {
+        _Pragma("GCC unroll 2") for (int v = 0; v < RUN_VECTORS; v++) {
             Floats power = larger((load(run + v * LANES) - peak) * factor, splat(-101)), mass = power_of_two(power);
-            store(masses + at + v * LANES, mass);
+            store(run + v * LANES, mass);
             sums += mass;
             depths += mass * power;
             squares = multiply_add(mass * power, power, squares);
@@ -72,20 +62,42 @@ static void sum_above(const float *masses, int count, Measure measure, const flo
     else sum_above_by(BY_MASS, masses, count, bars, above);
 }
 
-// Returns how many it found.
-static int collect_between(const float *masses, int count, float low, float high, int32_t *ids) {
-    int filled = 0;
-    for (int at = 0; at < count; at += 16 * LANES) {
-        Ints hits = {0}; // a bit for each of 16 vectors
-        UNROLLED for (int v = 0; v < 16; v++) {
+enum { MARKED_VECTORS = 16, MARKED_RUNS = 16 };
+
+// Bit v of each lane tells of vector v. Of two lanes at a time, only those with a bit are kept.
+typedef struct {
+    uint64_t bits;
+    int first;
+} Marks;
+
+INLINE int mark_between(const float *masses, int first, int stop, float low, float high, Marks *marks) {
+    int count = 0;
+    for (int at = first; at < stop; at += MARKED_VECTORS * LANES) {
+        Ints hits = {0};
+        UNROLLED for (int v = 0; v < MARKED_VECTORS; v++) {
             Floats mass = load(masses + at + v * LANES);
             hits |= (mass > low) & (mass <= high) & 1 << v;
         }
-        for (int32_t most; (most = largest_int(hits << 8 | lane_numbers())) >> 8;) {
-            int lane = most & 255;
-            for (int bits = most >> 8; bits; bits &= bits - 1) ids[filled++] = at + __builtin_ctz(bits) * LANES + lane;
-            hits &= lane_numbers() != lane;
+        uint64_t pairs[LANES / 2];
+        memcpy(pairs, &hits, sizeof pairs);
+        __asm__("" : "+m"(pairs)); // or each would take two shuffles out of the vector
+        UNROLLED for (int pair = 0; pair < LANES / 2; pair++) {
+            marks[count] = (Marks){pairs[pair], at + 2 * pair};
+            count += pairs[pair] != 0;
         }
+    }
+    return count;
+}
+
+// Returns how many it found. Hits are rare, so a branch for each would be mispredicted.
+static int collect_between(const float *masses, int count, float low, float high, int32_t *ids) {
+    Marks marks[MARKED_RUNS * MASS_RUN / MARKED_VECTORS / 2];
+    int filled = 0;
+    for (int first = 0; first < count; first += MARKED_RUNS * MASS_RUN) {
+        int marked = mark_between(masses, first, min_int(count, first + MARKED_RUNS * MASS_RUN), low, high, marks);
+        for (const Marks *m = marks; m < marks + marked; m++)
+            for (uint64_t bits = m->bits; bits; bits &= bits - 1)
+                ids[filled++] = m->first + __builtin_ctzll(bits) % 32 * LANES + __builtin_ctzll(bits) / 32;
     }
     return filled;
 }
