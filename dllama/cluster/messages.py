@@ -9,15 +9,17 @@ from msgspec import Meta, Struct
 from dllama.cluster.options import MAX_WORKERS
 from dllama.errors import DllamaError
 from dllama.graph.long_steps import MAX_LONG_ROWS
+from dllama.graph.micro_batches import MAX_MICRO_BATCHES
 from dllama.graph.shard import Shard
 from dllama.graph.step import MAX_CANDIDATES, MAX_WHOLE_ROWS
+from dllama.models.bounds import Count
 from dllama.models.spec import ModelSpec
 from dllama.node.node import Holding
 from dllama.node.runner import Usage
 from dllama.node.weights import WeightPiece
 from dllama.plan.survey import Capacity, Link, Speed
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 STUCK_TIMEOUTS = 3  # without progress, after which a worker counts as stuck
 MAX_MESSAGE_BYTES = 80 << 20  # to a worker: a full step of a model 32,768 wide, and its tables
 BUSY = "is busy with another root"
@@ -124,6 +126,7 @@ class Assign(_Message):
     group: list[Rank]  # the nodes that share these layers, in the order in which they add
     source: Rank  # sends this node its steps
     target: Rank  # takes its results
+    micro_batches: Count = MAX_MICRO_BATCHES  # the most into which the group cuts a step
 
 
 class Fetch(_Message):
