@@ -34,6 +34,7 @@ typedef struct {
     const uint8_t *weights;
     bool fanned;
     uintptr_t horizon; // prefetches stop here; 0: there are none to speak of
+    size_t jump;       // moves them over experts that are not visited
     int rows, columns, tokens;
     const uint8_t *x;              // rows of floats, of bf16 or of Slices
     size_t x_stride, slice_stride; // in bytes

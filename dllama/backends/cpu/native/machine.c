@@ -31,7 +31,7 @@ void *reserve(Machine *machine, int area, size_t bytes) {
     Scratch *scratch = &machine->scratch[area];
     if (!scratch->data || bytes > scratch->bytes) {
         release(scratch->data);
-        *scratch = (Scratch){allocate(bytes), bytes};
+        *scratch = (Scratch){allocate_lasting(bytes), bytes};
     }
     return scratch->data;
 }

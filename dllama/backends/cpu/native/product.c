@@ -12,9 +12,9 @@ enum { PRIVATE_ROWS = 2, NO_BATCH = -1 };
 enum { MAX_COPY_BYTES = 1 << 20, TASKS_PER_COPY = 8 };
 // A float matrix of so few rows reads its input too seldom for a copy to pay.
 enum { FEW_MATRIX_ROWS = 256 };
-// Matrix tiles are so fast that a task has to be larger, or it would wait for its input. But each thread needs
-// several, since the cores may differ in speed.
-enum { TILED_TOKENS = 256, TILED_ROWS = 128, TILED_TASKS_PER_THREAD = 4 };
+// Tasks are larger for matrix tiles, which would else wait for their input, and for a narrow matrix. But each
+// thread needs several, since the cores may differ in speed.
+enum { TILED_TOKENS = 256, TILED_ROWS = 128, NARROW_COLUMNS = 1024, TASKS_PER_THREAD = 4 };
 
 // Input rows as one matrix takes them: floats, bf16, or Slices for its format.
 typedef struct {
@@ -156,13 +156,14 @@ static const uint8_t *prepared_batch(const Job *job, int part, Batch batch, int 
 typedef struct {
     bool first;
     int later;
+    int skipped; // the experts between this batch's and the next one's
 } Turn;
 
 static Turn take_turn(const Job *job, int task, int thread) {
     Machine *machine = job->machine;
     ThreadState *state = &machine->states[thread];
     Turn turn = {state->streaming_for != job->serial || state->next_task != task,
-                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : INT16_MAX};
+                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : INT16_MAX, 0};
     atomic_store_explicit(&state->upcoming.stop, 0, memory_order_relaxed);
     // Products that run together take turns in a thread's scratch.
     if (state->streaming_for != job->serial) state->has_prepared = false, state->copied_from = NO_BATCH;
@@ -177,19 +178,22 @@ static void multiply_part(const Job *job, int part, int first_row, int rows, Bat
     const Matrix *matrix = &job->product.parts[part];
     const Input *input;
     const uint8_t *x = prepared_batch(job, part, batch, thread, &input);
-    size_t expert_offset = batch.expert ? batch.expert * dl_matrix_bytes(job->machine, matrix) : 0;
+    size_t expert_bytes = batch.expert || turn.skipped ? dl_matrix_bytes(job->machine, matrix) : 0;
     size_t stride = row_bytes(matrix->format, matrix->columns);
-    const uint8_t *weights = matrix->data + expert_offset + first_row * stride;
+    const uint8_t *weights = matrix->data + batch.expert * expert_bytes + first_row * stride;
     uintptr_t stop = (uintptr_t)weights + (1 + turn.later) * job->height * stride;
     bool fanned = job->machine->fanned;
     if (fanned && turn.first && input->format != BF16) start_fanned_run((uintptr_t)weights, stop);
+    bool looks_past_end = (matrix->rows - first_row - rows / 2) * stride < lookahead(fanned);
+    size_t jump = looks_past_end ? turn.skipped * expert_bytes : 0;
     bool in_order = LAYOUTS[matrix->format].values <= SLICE; // larger blocks are read back and forth
     bool unaided = job->machine->unaided && in_order && batch.count == 1;
     Strips strips = {
         .format = matrix->format,
         .weights = weights,
         .fanned = fanned,
-        .horizon = unaided ? 0 : fanned ? round_up(stop, WINDOW_BYTES) : UINTPTR_MAX,
+        .horizon = unaided ? 0 : fanned ? round_up(stop + jump, WINDOW_BYTES) : UINTPTR_MAX,
+        .jump = jump,
         .rows = rows,
         .columns = matrix->columns,
         .tokens = batch.count,
@@ -276,6 +280,8 @@ static void multiply_task(const void *jobs, int task, int thread) {
 
     float *sums = thread_scratch(job->machine, thread), *up = sums + job->sums_count / 2;
     Turn turn = take_turn(job, task, thread);
+    int next = task / job->batch_tasks + 1;
+    if (next < p->batch_count) turn.skipped = max_int(0, p->batches[next].expert - batch.expert - 1);
     multiply_part(job, part, first_row, rows, batch, turn, thread, sums);
     if (p->activation) multiply_part(job, 1, first_row, rows, batch, turn, thread, up);
     for (int row = 0; row < rows; row += TASK_ROWS) {
@@ -302,7 +308,8 @@ static size_t lay_out_inputs(const Job *job, int rows, bool multiplied, Input *i
 }
 
 int task_height(const Machine *machine, const Matrix *parts, int part_count, int rows) {
-    int height = rows > 16 ? TASK_ROWS : SLICE;
+    bool is_tall = parts->columns <= NARROW_COLUMNS && parts->rows / TASK_ROWS >= TASKS_PER_THREAD * machine->threads;
+    int height = rows > 16 || is_tall ? TASK_ROWS : SLICE;
     for (int part = 0; part < part_count; part++)
         height = max_int(height, strip_rows(machine->kernels->lanes, parts[part].format));
     return height;
@@ -335,7 +342,7 @@ static int count_batch_tasks(const Product *p, int height) {
 
 static void size_tiled_tasks(Job *job) {
     const Product *p = &job->product;
-    int wanted = TILED_TASKS_PER_THREAD * job->machine->threads, batches = ceil_div(p->rows, TILED_TOKENS);
+    int wanted = TASKS_PER_THREAD * job->machine->threads, batches = ceil_div(p->rows, TILED_TOKENS);
     job->height = batches * count_batch_tasks(p, TILED_ROWS) >= wanted ? TILED_ROWS : TASK_ROWS;
     if (batches * count_batch_tasks(p, TASK_ROWS) < wanted) batches = ceil_div(p->rows, TILED_TOKENS / 2);
     job->tokens = (int)round_up(ceil_div(p->rows, batches), 2 * TILE_TOKENS);

@@ -9,6 +9,7 @@ enum { STACK_BYTES = 1 << 20 };
 #include <windows.h>
 
 void *allocate(size_t bytes) { return _aligned_malloc(bytes ? bytes : 1, APART); }
+void *allocate_lasting(size_t bytes) { return allocate(bytes); }
 void release(void *memory) { _aligned_free(memory); }
 
 double seconds_now(void) {
@@ -113,6 +114,7 @@ void monitor_wake_all(Monitor *monitor) { WakeAllConditionVariable(&monitor->con
 #include <time.h>
 #ifdef __linux__
 #include <sys/auxv.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #elif defined(__APPLE__)
@@ -123,6 +125,18 @@ void monitor_wake_all(Monitor *monitor) { WakeAllConditionVariable(&monitor->con
 void *allocate(size_t bytes) {
     void *memory;
     return posix_memalign(&memory, APART, bytes ? bytes : 1) ? NULL : memory;
+}
+
+void *allocate_lasting(size_t bytes) {
+#ifdef __linux__
+    enum { HUGE_PAGE_BYTES = 2 << 20 };
+    void *memory;
+    if (bytes >= HUGE_PAGE_BYTES && !posix_memalign(&memory, HUGE_PAGE_BYTES, bytes)) {
+        madvise(memory, bytes, MADV_HUGEPAGE); // a refusal only costs speed
+        return memory;
+    }
+#endif
+    return allocate(bytes);
 }
 
 void release(void *memory) { free(memory); }

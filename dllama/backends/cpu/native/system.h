@@ -7,6 +7,7 @@
 enum { APART = 128 }; // keeps two values out of one cache line: some CPUs fetch lines in pairs
 
 void *allocate(size_t bytes); // aligned to APART; NULL if the system refuses
+void *allocate_lasting(size_t bytes); // the same, on huge pages where the system has them
 void release(void *memory);
 
 double seconds_now(void);

@@ -195,7 +195,7 @@ static void multiply_streaming(const Strips *s, const uint8_t *strip, int token,
     const int passes = ceil_div(s->tokens - token, STREAM_TOKENS);
     // A block is not read in order (its scales come last), so all of it has to arrive before its turn.
     size_t ahead = passes > 1 ? strip_bytes : (size_t)LAYOUTS[s->format].bytes * STRIP;
-    ahead += lookahead(s->fanned);
+    ahead += lookahead(s->fanned) + s->jump;
     for (int pass = 0; pass < passes; pass++) {
         int count = ceil_div(s->tokens - token, passes - pass);
         TILES[s->format].streaming[count - 1](&(Tile){

@@ -49,16 +49,16 @@ static Widen *const WIDEN[FORMAT_LIMIT] = {EACH_QUANTIZED_FORMAT(ENTRY)};
 #undef DEFINE
 #undef ENTRY
 
-// The lines to prefetch for a run's first slice. Each later slice takes the lines after those.
+// The lines to prefetch for a run's first slice. Each later slice takes them from further on.
 typedef struct {
     uintptr_t first;
     size_t gap;
     int count;
 } Lines;
 
-INLINE void fetch_lines(Lines lines, int slice) {
+INLINE void fetch_lines(Lines lines, size_t offset) {
     _Pragma("GCC unroll 1") for (int line = 0; line < lines.count; line++)
-        prefetch_run(lines.first + line * lines.gap + slice * CACHE_LINE, false);
+        prefetch_run(lines.first + line * lines.gap + offset, false);
 }
 
 INLINE Lines take_lines(Lines *lines, int count) {
@@ -75,7 +75,7 @@ typedef struct {
     size_t slice_stride;
     float *sums;
     bool accumulate;
-    Lines ahead;
+    Lines ahead, later_x; // of the weights, and of the next band of inputs
 } Pass;
 
 // Tiles 0 to 3 hold sums, 4 and 5 two sets of tokens, and 6 and 7 the strip's panels.
@@ -115,14 +115,19 @@ INLINE void multiply_pass(bool two_sets, Pass p) {
             TILE_MULTIPLY(2, 5, 6);
             TILE_MULTIPLY(3, 5, 7);
         }
-        fetch_lines(p.ahead, slice);
+        fetch_lines(p.ahead, slice * CACHE_LINE);
+        fetch_lines(p.later_x, slice * p.slice_stride);
     }
     store_sums(two_sets, p.sums, TASK_ROWS);
 }
 
 // Slices `first` to `stop` of the strip that starts at `row`. Meanwhile the widening and the passes
 // share the fetching of as many bytes from `upcoming` on, in several streams as Xeons like it.
+// The task's strips share the fetching of the inputs' next band, or at its end the first.
 static void multiply_band(const Strips *s, int row, int first, int stop, uintptr_t upcoming) {
+    const int next = stop * SLICE < s->columns ? stop : 0;
+    const int x_lines = next == first ? 0 : ceil_div(PASS_TOKENS, ceil_div(s->rows, STRIP));
+    const ptrdiff_t x_ahead = (next - first) * (ptrdiff_t)s->slice_stride + row / STRIP * x_lines * CACHE_LINE;
     const int lines = ceil_div(slice_bytes(s->format), CACHE_LINE), passes = ceil_div(s->tokens, PASS_TOKENS);
     const int pass_lines = lines / (passes + 1);
     const uint8_t *strip = s->weights + row * row_bytes(s->format, s->columns);
@@ -133,12 +138,13 @@ static void multiply_band(const Strips *s, int row, int first, int stop, uintptr
         Lines ahead = {upcoming + (slice - first) * CACHE_LINE, (stop - first) * CACHE_LINE, 0};
         Lines while_widening = take_lines(&ahead, lines - passes * pass_lines);
         for (int at = 0; at < count; at++) {
-            fetch_lines(while_widening, at);
+            fetch_lines(while_widening, at * CACHE_LINE);
             WIDEN[s->format](strip, slice + at, run + at);
         }
         for (int token = 0; token < s->tokens; token += PASS_TOKENS) {
             const uint8_t *x = s->x + slice * s->slice_stride + token * BF16_SLICE_BYTES;
-            Pass pass = {run, count, x, s->slice_stride, sums + token * TASK_ROWS, slice > 0, take_lines(&ahead, pass_lines)};
+            Pass pass = {run, count, x, s->slice_stride, sums + token * TASK_ROWS, slice > 0,
+                         take_lines(&ahead, pass_lines), {(uintptr_t)x + x_ahead, CACHE_LINE, x_lines}};
             if (token + TILE_TOKENS < s->tokens) multiply_pass(true, pass);
             else multiply_pass(false, pass);
         }
