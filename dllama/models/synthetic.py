@@ -96,6 +96,7 @@ def _qwen35_shape() -> ModelConfig:
     delta_net = DeltaNet(heads=32, groups=16, key_size=128, value_size=128, tiled=True)
     rope = RopeConfig(theta=1e7, dims=64)
     attention = GatedAttention(heads=16, kv_heads=2, head_dim=256, rope=rope, qk_norm=True)
+    attention = replace(attention, axes=tuple(pair % 3 for pair in range(rope.dims // 2)))
     mixture = Mixture(hidden=512, experts=256, active=8, shared=512, shared_gate=True)
     layers = ((delta_net, mixture),) * 3 + ((attention, mixture),)
     return ModelConfig(

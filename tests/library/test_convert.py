@@ -10,8 +10,11 @@ import gguf
 import numpy as np
 import pytest
 
+import benchmarks.models
 from dllama.cli.main import run
 from dllama.errors import UsageError
+from dllama.families.shared import registry
+from dllama.families.shared.family import Model
 from dllama.formats.encoding import FLOAT_TYPES, encode
 from dllama.formats.output import writing
 from dllama.graph.weight_formats import dequantize
@@ -271,3 +274,11 @@ def test_an_interrupted_run_leaves_nothing(stop, cache):
     done = run_with(before_the_end, "inference", "--prompt", "a", "--model", FIXTURES / "llama/hf")
     assert done.returncode == (130 if stop == signal.SIGINT else -9)
     assert not cache()
+
+
+@pytest.mark.parametrize("shape", benchmarks.models.SHAPES)
+def test_gguf_can_hold_each_shape_that_the_benchmarks_write(shape):
+    config = benchmarks.models.SHAPES[shape]
+    tensors = random_checkpoint(shape, config, "q8_0").tensors
+    settings, _ = registry.named(config.family).to_gguf(Model(config, tensors))
+    assert settings["block_count"] == len(config.layers)
