@@ -316,9 +316,9 @@ class Experts(_BetweenBuffers):
         return self.active / self.total
 
     def scratch(self, graph: Graph) -> int:
-        """For each choice: its input, its channels plain and rounded, and its output."""
+        """Its input, rounded. For each choice: its channels plain and rounded, and its output."""
         channels = len(graph.weights[self.up].rows)
-        return self.active * 2 * (channels + graph.buffers[self.dst])
+        return graph.buffers[self.src] + self.active * (2 * channels + graph.buffers[self.dst])
 
 
 @dataclass(frozen=True)

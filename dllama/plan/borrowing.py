@@ -59,7 +59,7 @@ class Needs:
         return cls(
             fixed=vectors + routers + chunks + _cache_copies(graph),
             row=math.ceil(4 * floats),
-            widest=math.ceil(4 * _OPERAND * max(scratch // 2, *graph.buffers.values())),
+            widest=4 * max(scratch, math.ceil(_OPERAND * max(graph.buffers.values()))),
             choices=max((op.active for op in graph.ops if isinstance(op, Experts)), default=1),
         )
 

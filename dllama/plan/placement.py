@@ -67,7 +67,8 @@ class Judge:
         self._blocks, self._head = costs.blocks(shard), costs.head(shard.vocab)
         self._sparse = [block.is_sparse for block in config.blocks]
         self._sublayers = sum(sublayer.layer in shard.layers for sublayer in config.sublayers)
-        self._prompt = min(_PROMPT_TOKENS, costs.spec.context)
+        context = costs.spec.context  # the reply needs room in it too
+        self._prompt = min(_PROMPT_TOKENS, max(context - _REPLY_TOKENS, context // 2))
         self._cache = _cache_read(costs.spec, shard, self._prompt)
 
     def ranked(

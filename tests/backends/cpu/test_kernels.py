@@ -186,12 +186,12 @@ def test_the_hosts_ops_give_the_same_bits_everywhere():
         Map(y.part(333, 8), routes),
     ]
     graph = s.graph(ops, {"x": 333, "h": 333, "routes": 8, "y": 341})
-    assert digest_for_any_threads_and_batch(s, graph) == "27a4fa4ce2f1f733"
+    assert digest_for_any_threads_and_batch(s, graph) == "e603e39cabf5f058"
 
 
 @pytest.mark.parametrize(
     ("scoring", "normalize", "digest"),
-    [("sigmoid", True, "8f98225d962bb525"), ("softmax", False, "32ba4a24ef764388")],
+    [("sigmoid", True, "3bf83bab0cafd315"), ("softmax", False, "7e5a7c1180d1fc59")],
 )
 def test_richer_routers_give_the_same_bits_everywhere(scoring, normalize, digest):
     s, x = Sketch(), Columns("x", 0, 333)

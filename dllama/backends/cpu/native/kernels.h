@@ -10,6 +10,7 @@ enum {
     TASK_TOKENS = 132, // likewise its input rows: whole tiles of any instruction set
     TILE_TOKENS = 16,  // the input rows in a matrix tile
     TILED_FROM = 24,   // input rows, from which tiles make up for widening the weights; for experts, on average
+    THIN_STRETCH = 256, // the columns in a task of a thin product
     BF16_SLICE_BYTES = 2 * SLICE,
     LOGIT_RUN = 256,   // logits are summarised in runs of this many
     MASS_RUN = 256,    // and weighed: 16 vectors or more

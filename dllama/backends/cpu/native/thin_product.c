@@ -1,12 +1,10 @@
-// A task takes a stretch of a strip's columns. The sums do not depend on the number of threads.
+// A task takes a stretch of a strip's columns. The sums depend neither on the threads nor on a strip's height.
 #include "thin_product.h"
 
 #include <string.h>
 
-enum { STRETCH = 256 };
-
 typedef struct {
-    const Kernels *kernels;
+    void (*multiply)(const Strips *);
     const Matrix *matrix;
     int tokens, height, stretches;
     float *x;    // [token][column]
@@ -20,13 +18,13 @@ static float *sums_of(const Job *job, int task, int token) {
 static void multiply_stretch(const void *argument, int task, int thread) {
     (void)thread;
     const Job *job = argument;
-    size_t columns = job->matrix->columns, first = task % job->stretches * STRETCH;
-    job->kernels->multiply_floats(&(Strips){
+    size_t columns = job->matrix->columns, first = task % job->stretches * THIN_STRETCH;
+    job->multiply(&(Strips){
         .format = F32,
         .weights = job->matrix->data + (task / job->stretches * columns + first) * job->height * sizeof(float),
         .horizon = UINTPTR_MAX,
         .rows = job->height,
-        .columns = min_int(STRETCH, columns - first),
+        .columns = min_int(THIN_STRETCH, columns - first),
         .tokens = job->tokens,
         .x = (const uint8_t *)(job->x + first),
         .x_stride = columns * sizeof(float),
@@ -37,25 +35,27 @@ static void multiply_stretch(const void *argument, int task, int thread) {
 Status multiply_thin(Machine *machine, const Product *p) {
     const Matrix *matrix = p->parts;
     const size_t columns = matrix->columns;
-    Job job = {machine->kernels, matrix, p->rows, strip_rows(machine->kernels->lanes, F32),
-               ceil_div(matrix->columns, STRETCH), NULL, NULL};
+    const Kernels *kernels = machine->kernels;
+    Job job = {p->exact ? kernels->multiply_exactly : kernels->multiply_floats, matrix, p->rows,
+               strip_rows(kernels->lanes, F32), ceil_div(matrix->columns, THIN_STRETCH), NULL, NULL};
     int tasks = ceil_div(matrix->rows, job.height) * job.stretches;
     job.sums = reserve(machine, PREPARED, p->rows * (tasks * TASK_ROWS + columns) * sizeof(float));
     if (!job.sums) return OUT_OF_MEMORY;
     job.x = sums_of(&job, tasks, 0);
     for (int token = 0; token < p->rows; token++) {
         const float *source = p->src + token * columns;
-        if (p->norm.weight) job.kernels->normalize(source, columns, &p->norm, job.x + token * columns);
+        if (p->norm.weight) kernels->normalize(source, columns, &p->norm, job.x + token * columns);
         else memcpy(job.x + token * columns, source, columns * sizeof(float));
     }
     pool_run(machine->pool, multiply_stretch, &job, tasks);
     for (int token = 0; token < p->rows; token++) {
         float *out = p->dst + (size_t)token * p->dst_stride;
-        for (int row = 0; row < matrix->rows; row++) out[row] = matrix->bias ? matrix->bias[row] : 0;
+        memset(out, 0, matrix->rows * sizeof(float));
         for (int task = 0; task < tasks; task++) {
             int first = task / job.stretches * job.height;
-            job.kernels->add_scaled(out + first, sums_of(&job, task, token), 1, min_int(job.height, matrix->rows - first));
+            kernels->add_scaled(out + first, sums_of(&job, task, token), 1, min_int(job.height, matrix->rows - first));
         }
+        if (matrix->bias) kernels->add_scaled(out, matrix->bias, 1, matrix->rows);
     }
     return OK;
 }

@@ -91,26 +91,30 @@ static void multiply_floats(const Strips *s) {
 
 enum { EXACT_HEIGHT = FLOAT_VECTORS * LANES, EXACT_TOKENS = REGISTERS / (2 * FLOAT_VECTORS) };
 
-INLINE void exact_tile(int tokens, const Strips *s, int row, int token) {
-    const float *w = (const float *)s->weights + (size_t)row * s->columns;
+INLINE void exact_tile(int tokens, const Strips *s, int row, int token, int first) {
+    const float *w = (const float *)s->weights + (size_t)row * s->columns + first * EXACT_HEIGHT;
     const uint8_t *x = s->x + token * s->x_stride;
     Floats sums[EXACT_TOKENS][FLOAT_VECTORS] = {{{0}}};
-    for (int column = 0; column < s->columns; column++, w += EXACT_HEIGHT) {
+    for (int column = first, stop = min_int(first + THIN_STRETCH, s->columns); column < stop; column++, w += EXACT_HEIGHT) {
         prefetch(w, FLOAT_AHEAD, EXACT_HEIGHT * sizeof(float));
         UNROLLED for (int t = 0; t < tokens; t++)
             UNROLLED for (int v = 0; v < FLOAT_VECTORS; v++)
                 sums[t][v] += load(w + v * LANES) * ((const float *)(x + t * s->x_stride))[column];
     }
     UNROLLED for (int t = 0; t < tokens; t++)
-        UNROLLED for (int v = 0; v < FLOAT_VECTORS; v++)
-            store(s->sums + (token + t) * TASK_ROWS + row + v * LANES, sums[t][v]);
+        UNROLLED for (int v = 0; v < FLOAT_VECTORS; v++) {
+            float *total = s->sums + (token + t) * TASK_ROWS + row + v * LANES;
+            store(total, (first ? load(total) : splat(0)) + sums[t][v]);
+        }
 }
 
-// For F32, to the same bit in every instruction set: a lane adds its row's products one by one.
+// For F32, to the same bit in every instruction set: a lane adds a stretch's products one by one, and
+// then the stretches' sums, as thin_product.c does.
 static void multiply_exactly(const Strips *s) {
-    for (int row = 0; row < s->rows; row += EXACT_HEIGHT) {
-        int token = 0;
-        for (; token + EXACT_TOKENS <= s->tokens; token += EXACT_TOKENS) exact_tile(EXACT_TOKENS, s, row, token);
-        for (; token < s->tokens; token++) exact_tile(1, s, row, token);
-    }
+    for (int row = 0; row < s->rows; row += EXACT_HEIGHT)
+        for (int first = 0; first < s->columns; first += THIN_STRETCH) {
+            int token = 0;
+            for (; token + EXACT_TOKENS <= s->tokens; token += EXACT_TOKENS) exact_tile(EXACT_TOKENS, s, row, token, first);
+            for (; token < s->tokens; token++) exact_tile(1, s, row, token, first);
+        }
 }
