@@ -15,6 +15,8 @@ from dllama.plan.borrowing import PromptRates
 from dllama.plan.costs import Costs
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 4096, 256  # of the request that they compete on
+_LEAST_TURN = 25e-6  # a probe finds it as a small difference, which noise can wipe out
+_WITH_EXPERTS = 1.5  # the GPU then gets a second segment in each layer, which the CPU partly hides
 _TIE = 1.02  # a placement that comes later, and is less plain, must win by more than this
 
 
@@ -97,9 +99,11 @@ class Judge:
         pairs = zip(reads, shares, strict=True)
         both = operator.add if placement.by_layers else max  # in turn, or at once
         work = sum(read * both((1 - s) * rates.cpu, s * rates.gpu) for read, s in pairs)
-        turn = rates.beside_experts if placement.of_experts else rates.all_reduce
+        turn = max(rates.beside_experts if placement.of_experts else rates.all_reduce, _LEAST_TURN)
         if placement.by_layers:
             turn *= 1 - placement.share
+        elif placement.of_experts and placement.share:
+            turn *= _WITH_EXPERTS
         return work + (set(shares) not in ({0}, {1})) * self._sublayers * turn
 
     def prompt_seconds(self, placement: Placement) -> float:

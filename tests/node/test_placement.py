@@ -46,7 +46,7 @@ class Desktop:
         self.gpu = Gpu(0, "card", "discrete", 24 * GIB, 24 * GIB, ("dot", "portable"), True, GIB)
         self.free, self.cpu_reads, self.gpu_reads = 64 * GIB, 50e9, 400e9
         self.rates = PromptRates(cpu=1 / 300e9, gpu=1 / 8000e9, upload=1 / 25e9)
-        self.prompt_probes = 0
+        self.prompt_probes, self.turn = 0, 50e-6
         patch.setattr(devices_module, "list_gpus", lambda driver: [self.gpu])
         patch.setattr(machine, "free_memory", lambda: self.free)
         patch.setattr(probe, "decode_seconds", self._decode)
@@ -58,7 +58,7 @@ class Desktop:
 
     def _decode(self, devices, small):
         share, read = devices.options.fraction, footprint(small, small.whole).read_per_token
-        waits = 50e-6 * len(small.config.sublayers)
+        waits = self.turn * len(small.config.sublayers)
         if devices.options.cpu_moe:
             on_cpu = footprint(small, devices.shards(small, small.whole)[0]).read_per_token
             return on_cpu / self.cpu_reads + (read - on_cpu) / self.gpu_reads + waits
@@ -109,6 +109,12 @@ def test_plan_shows_what_auto_would_give_each_device(box, capsys):
     last = int(re.fullmatch(r"root +vulkan:0 \(card\) .* GiB +all of layers 0-(\d+); .*", gpu)[1])
     assert re.fullmatch(rf"root +cpu .* GiB +layers {last + 1}-23, .*", cpu)
     assert re.search(r"GPU of root runs prompts of \d+ tokens", prompts)
+
+
+def test_a_quick_card_takes_whole_layers_though_the_probe_shows_no_turns(box):
+    box.cpu_reads, box.gpu_reads, box.turn = 100e9, 500e9, 0
+    devices, _ = start(MIXTURE, max_gpu_memory="8G")
+    assert devices.shards(MIXTURE, MIXTURE.whole)[1].whole_layers > 10
 
 
 def test_a_gpu_that_is_little_quicker_shares_each_layers_experts(box):
