@@ -10,7 +10,6 @@ from dllama.cluster.options import ClusterOptions
 from dllama.cluster.root_mesh import RootMesh
 from dllama.cluster.survey import Surveyor, untimed
 from dllama.errors import UsageError
-from dllama.graph.micro_batches import MAX_MICRO_BATCHES
 from dllama.graph.shard import Shard
 from dllama.models.decoder import stored_key
 from dllama.models.spec import ModelSpec
@@ -19,7 +18,6 @@ from dllama.node.runner import ROOT
 from dllama.plan.choose import Plan, Planner, fit_context, least_wanted
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import Split, cut_model
-from dllama.plan.predict import Predictor
 from dllama.plan.survey import Capacity, Survey
 
 
@@ -32,7 +30,6 @@ class Decision:
     shards: list[Shard]
     survey: Survey | None  # None where nothing had to be measured
     overrules: bool = False  # the user's split or shares, which did not fit
-    micro_batches: int = MAX_MICRO_BATCHES  # the most in a step
 
     @property
     def held(self) -> dict[str, Shard]:
@@ -98,8 +95,7 @@ class Decider:
         spec = fit_context(most, plan, [offer.capacity for offer in offers], names, fixed)
         shards, asked = cut_model(spec, plan.split, plan.shares), self._options
         overrules = bool(asked.split or asked.shares) and not (wish.split or wish.shares)
-        batches = self._micro_batches(mesh, spec, shards, offers)
-        return Decision(names, offers, plan, spec, shards, survey, overrules, batches)
+        return Decision(names, offers, plan, spec, shards, survey, overrules)
 
     def loaded(self, decision: Decision) -> None:
         new, best = decision.spec, self._best
@@ -107,16 +103,6 @@ class Decider:
             self._best = new
         self._known.update(decision.names)
         self._last = decision
-
-    def _micro_batches(
-        self, mesh: RootMesh, spec: ModelSpec, shards: list[Shard], offers: list[Offer]
-    ) -> int:
-        """Each reads all of a mixture's experts, for only a few rows apiece."""
-        group = {rank: s for rank, s in enumerate(shards) if s.reduces and not s.is_empty}
-        if not group or not any(block.is_sparse for block in spec.config.blocks):
-            return MAX_MICRO_BATCHES
-        survey = self._surveyor.survey(mesh, [offer.capacity for offer in offers], group)
-        return 2 if Predictor(Costs(spec), survey).overlap_pays(group) else 1
 
     def _wishes(self, names: list[str]) -> Iterator[_Wish]:
         """The user's; then any plan that spares the nodes with a share of 0; then any at all."""

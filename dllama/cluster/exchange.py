@@ -11,7 +11,6 @@ from dllama.cluster.mesh import Mesh
 from dllama.cluster.messages import SUM_HEADER
 from dllama.cluster.sockets import blank_frame, give_way, lent
 from dllama.graph.arrays import Floats
-from dllama.graph.micro_batches import MAX_MICRO_BATCHES
 from dllama.models.spec import ModelSpec
 
 Round = Callable[
@@ -27,15 +26,8 @@ class Exchange:
     """
 
     def __init__(
-        self,
-        mesh: Mesh,
-        group: Sequence[int],
-        rank: int,
-        spec: ModelSpec,
-        threads: Threads | None,
-        micro_batches: int = MAX_MICRO_BATCHES,
+        self, mesh: Mesh, group: Sequence[int], rank: int, spec: ModelSpec, threads: Threads | None
     ) -> None:
-        self.micro_batches = micro_batches
         self._mesh, self._nodes, self._place = mesh, len(group), group.index(rank)
         # Each node sends to the next first, so that no one node gets all its messages last.
         self._peers = [*group[self._place + 1 :], *group[: self._place]]

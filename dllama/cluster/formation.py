@@ -168,7 +168,7 @@ class Formation:
             if ROOT_RANK not in shards:
                 self._keeper.drop()
             root = Root(mesh, decision.spec, shards, self._keeper)
-            root.load(self._checkpoint, decision.micro_batches)
+            root.load(self._checkpoint)
         except BaseException as error:
             self._silent = mesh.silent_workers()
             mesh.close(keep=isinstance(error, WorkerLost | ClusterDown))

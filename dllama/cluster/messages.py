@@ -9,10 +9,8 @@ from msgspec import Meta, Struct
 from dllama.cluster.options import MAX_WORKERS
 from dllama.errors import DllamaError
 from dllama.graph.long_steps import MAX_LONG_ROWS
-from dllama.graph.micro_batches import MAX_MICRO_BATCHES
 from dllama.graph.shard import Shard
 from dllama.graph.step import MAX_CANDIDATES, MAX_WHOLE_ROWS
-from dllama.models.bounds import Count
 from dllama.models.spec import ModelSpec
 from dllama.node.node import Holding
 from dllama.node.runner import Usage
@@ -126,7 +124,6 @@ class Assign(_Message):
     group: list[Rank]  # the nodes that share these layers, in the order in which they add
     source: Rank  # sends this node its steps
     target: Rank  # takes its results
-    micro_batches: Count = MAX_MICRO_BATCHES  # the most into which the group cuts a step
 
 
 class Fetch(_Message):

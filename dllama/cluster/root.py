@@ -66,10 +66,10 @@ class Root:
         self.loss: WorkerLost | None = None
         self.silent_workers = mesh.silent_workers
 
-    def load(self, checkpoint: Checkpoint, micro_batches: int) -> None:
+    def load(self, checkpoint: Checkpoint) -> None:
         """The workers fetch their pieces while the root loads its own."""
         mesh, spec = self._mesh, self.spec
-        self._assign(checkpoint.fingerprint, micro_batches)
+        self._assign(checkpoint.fingerprint)
         total = sum(footprint(spec, shard).weights for shard in self._shards.values())
         with progress("Loading", total) as advance:
             mesh.on_upload = self._uploader(checkpoint, advance)
@@ -91,8 +91,8 @@ class Root:
                     raise _attributed(error) from None
                 self.holdings[ROOT] = self.node.holdings
                 if self._reduces:
-                    group, threads = self._groups[0], self.node.threads
-                    self._exchange = Exchange(mesh, group, ROOT_RANK, spec, threads, micro_batches)
+                    group = self._groups[0]
+                    self._exchange = Exchange(mesh, group, ROOT_RANK, spec, self.node.threads)
             for rank in self._workers:
                 loaded = mesh.receive(rank, m.Loaded)
                 self.holdings[self._name(rank)] = loaded.holdings
@@ -206,12 +206,15 @@ class Root:
             self.round_trips[self._name(rank)] = time.perf_counter() - asked
         return {self._name(rank): answers[rank] for rank in self._workers}
 
-    def _assign(self, fingerprint: str, micro_batches: int) -> None:
+    def _assign(self, fingerprint: str) -> None:
         leaders = [ROOT_RANK, *(group[0] for group in self._groups), ROOT_RANK]
         for stage, group in enumerate(self._groups):
-            place = group, leaders[stage], leaders[stage + 2], micro_batches
+            source, target = leaders[stage], leaders[stage + 2]
             for rank in set(group) - {ROOT_RANK}:
-                self._mesh.send(rank, m.Assign(self.spec, self._shards[rank], fingerprint, *place))
+                shard = self._shards[rank]
+                self._mesh.send(
+                    rank, m.Assign(self.spec, shard, fingerprint, group, source, target)
+                )
 
     def _uploader(
         self, checkpoint: Checkpoint, advance: Callable[[int], None]

@@ -194,13 +194,12 @@ class _Session:
 
     def _run_steps(self, node: Node, assignment: m.Assign, rank: int) -> NoReturn:
         mesh, spec = self._mesh, assignment.spec
-        group, micro_batches = assignment.group, assignment.micro_batches
-        exchange = Exchange(mesh, group, rank, spec, node.threads, micro_batches)
+        exchange = Exchange(mesh, assignment.group, rank, spec, node.threads)
         config = spec.config
         width = config.residual_width if assignment.shard.layers.start else config.input_width
         ends_model = assignment.shard.vocab or config.pooling
         is_last = assignment.shard.layers.stop == len(config.layers)
-        yields = spec.yields_residuals and is_last and rank == group[0]
+        yields = spec.yields_residuals and is_last and rank == assignment.group[0]
         watchdog, pace = self._watchdog, Pace(footprint(spec, assignment.shard).read_per_token)
 
         def computing() -> float:

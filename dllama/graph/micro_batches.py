@@ -8,17 +8,22 @@ import numpy as np
 
 from dllama.graph.arrays import Ints
 from dllama.graph.pools import NO_ID, Pool
-from dllama.graph.step import MAX_WHOLE_ROWS, Step, last_seen
+from dllama.graph.step import Step, last_seen
 
 MICRO_BATCH_ROWS = 128  # fewer would no longer pay for unpacking the weights
-MAX_MICRO_BATCHES = MAX_WHOLE_ROWS // MICRO_BATCH_ROWS
+_SPARSE_BATCHES = 2  # each reads all of a mixture's experts, for only a few rows apiece
 
 
-def cuts_of(step: Step, pools: Sequence[Pool], most: int = MAX_MICRO_BATCHES) -> list[slice]:
+def micro_batches(rows: int, sparse: bool = False) -> list[slice]:
+    count = max(rows // MICRO_BATCH_ROWS, 1)
+    count = min(count, _SPARSE_BATCHES) if sparse else count
+    return [slice(*edge) for edge in pairwise(rows * index // count for index in range(count + 1))]
+
+
+def cuts_of(step: Step, pools: Sequence[Pool], sparse: bool = False) -> list[slice]:
     """The step's micro-batches. A cut moves back until no earlier row sees past it."""
     rows = len(step.positions)
-    count = min(max(rows // MICRO_BATCH_ROWS, 1), most)
-    cuts = [slice(*edge) for edge in pairwise(rows * index // count for index in range(count + 1))]
+    cuts = micro_batches(rows, sparse)
     for index, pool in enumerate(pools if len(cuts) > 1 else ()):
         if (ends := last_seen(step, index, pool)) is not None:
             free = np.append(0, 1 + np.flatnonzero(ends == step.positions))

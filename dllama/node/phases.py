@@ -21,8 +21,6 @@ from dllama.models.stack import AllReduce
 class Peers(Protocol):
     """The other nodes that share this one's layers."""
 
-    micro_batches: int  # the most into which they all cut a step
-
     def prepare(
         self, total: Floats, accumulate: bool, under_way: int
     ) -> tuple[Outbox, Callable[[], None]]:
@@ -91,7 +89,7 @@ class StepLoop:
         given: Floats | None = None,
     ) -> Floats:
         """With peers, `cuts` make micro-batches. They take turns, in order; a head needs none."""
-        cuts = cuts or [slice(0, len(x))]
+        cuts = cuts if peers and cuts else [slice(0, len(x))]
         inputs = {RESIDUAL: x} if given is None else {RESIDUAL: x, GIVEN: given}
         batches = self._begin(phases, step, inputs, peers, cuts)
         owed: int | None = None  # the host's segment that finishes the phase before

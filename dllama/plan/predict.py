@@ -1,7 +1,7 @@
 """How fast a cut would run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
@@ -10,7 +10,7 @@ from dllama.graph.micro_batches import MICRO_BATCH_ROWS
 from dllama.graph.pools import VALUE_BYTES
 from dllama.graph.shard import Shard
 from dllama.graph.step import MAX_STEP_ROWS
-from dllama.plan.costs import Costs, total
+from dllama.plan.costs import Costs
 from dllama.plan.cut import Split
 from dllama.plan.footprint import pipeline_chunk
 from dllama.plan.survey import Survey
@@ -49,10 +49,9 @@ def reads_of(costs: Costs, shards: Sequence[Shard]) -> Reads:
 
 class Predictor:
     def __init__(self, costs: Costs, survey: Survey) -> None:
-        self._costs, self._spec, self._survey = costs, costs.spec, survey
+        self._spec, self._survey = costs.spec, survey
         widths, sublayers = self._spec.config.sum_widths, self._spec.config.sublayers
         self._summed = sum(widths[sublayer.kind] for sublayer in sublayers)  # values a token
-        self._summed_bytes = self._summed * VALUE_BYTES[self._spec.activations]
         self._worst_link = cache(self._find_worst_link)
 
     def predict(self, split: Split, reads: Reads) -> Prediction:
@@ -71,7 +70,7 @@ class Predictor:
         embedding_seconds = 4 * config.input_width / bandwidth
         delay, bandwidth = self._worst_link(frozenset(used))
         count, peers = len(config.sublayers), len(used) - 1
-        sending = self._summed_bytes / bandwidth
+        sending = self._summed * VALUE_BYTES[self._spec.activations] / bandwidth
         late = delay + max(self._survey.stalls[node] for node in used)
         all_reduce = late + _ALL_REDUCE_SECONDS + peers * (_PEER_SECONDS + sending / count)
         # After each block, all wait for the slowest.
@@ -80,17 +79,6 @@ class Predictor:
         work, wire = prefill + self._summed * _VALUE_SECONDS, sending * 2 * peers / len(used)
         trip = ((work + wire) * MICRO_BATCH_ROWS + count * min(peers, 2) * late) / MAX_STEP_ROWS
         return Prediction(1 / decode, 1 / (max(work, wire, trip) + peers * embedding_seconds))
-
-    def overlap_pays(self, group: Mapping[int, Shard]) -> bool:
-        """Whether a full step's sums travel for longer than it takes to read the weights again."""
-        delay, bandwidth = self._worst_link(frozenset(group))
-        count, peers = len(self._spec.config.sublayers), len(group) - 1
-        wire = MAX_STEP_ROWS * self._summed_bytes / bandwidth * 2 * peers / len(group)
-        reading = max(
-            total(self._costs.blocks(shard)).held / self._survey.speeds[node].decode
-            for node, shard in group.items()
-        )
-        return wire + count * min(peers, 2) * delay > reading
 
     def _find_worst_link(self, nodes: frozenset[int]) -> tuple[float, float]:
         links = [self._survey.links[pair] for pair in combinations(sorted(nodes), 2)]

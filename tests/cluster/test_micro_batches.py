@@ -10,7 +10,6 @@ from dllama.cluster.root import Root
 from dllama.models.synthetic import random_checkpoint
 from dllama.node.devices import Devices, list_gpus
 from dllama.node.node import Node
-from dllama.plan.survey import Link
 from support.clusters import CPU_ONLY, PROMPT, SMALL, engine_on, lone_reply, reply
 from support.engines import random_prompt, request_for, run_together
 from support.graphs import worst_row_error
@@ -104,9 +103,7 @@ def test_a_pipeline_starts_on_a_prompts_next_chunk_before_the_last_is_done(worke
     assert events.index("_finish_oldest") >= 3  # a chunk for each stage is under way
 
 
-@pytest.fixture
-def rows(monkeypatch):
-    """Of each segment that the root runs."""
+def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, monkeypatch):
     rows, bind = [], CpuProgram.bind
 
     def counting(program, cut, *more):
@@ -114,17 +111,6 @@ def rows(monkeypatch):
         return lambda segment: (rows.append(cut.stop - cut.start), run(segment))
 
     monkeypatch.setattr(CpuProgram, "bind", counting)
-    return rows
-
-
-@pytest.mark.parametrize(("bandwidth", "first"), [(1e13, 270), (1e6, 135)])
-def test_the_link_decides_how_a_mixtures_step_is_cut(workers, rows, monkeypatch, bandwidth, first):
-    monkeypatch.setattr("dllama.cluster.survey._measure", lambda *_: Link(0, bandwidth))
-    assert_same(workers, CONFIGS["experts"])
-    assert rows[0] == first
-
-
-def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, rows):
     with engine_on(workers, random_checkpoint("wide", WIDE, "f32")) as engine:
         run_together(engine, [request_for(engine, random_prompt(520), 1)])
     assert rows == [128] * 4 * 3 + [8] * 3 + [1]

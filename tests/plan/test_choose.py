@@ -5,18 +5,15 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from benchmarks import models
 from dllama.errors import UsageError
 from dllama.models.spec import ModelSpec
 from dllama.models.synthetic import SHAPES, random_checkpoint
 from dllama.node import machine
 from dllama.node.runner import Usage, bottleneck
 from dllama.plan.choose import Plan, Planner, fit_context
-from dllama.plan.costs import Costs
 from dllama.plan.cut import cut_model
 from dllama.plan.footprint import footprint
 from dllama.plan.options import format_size
-from dllama.plan.predict import Predictor
 from dllama.plan.survey import Capacity, Link, Speed, Survey
 
 GB = 1 << 30
@@ -51,26 +48,6 @@ def assert_fits(plan, memories):
 def test_nearly_equal_nodes_on_cables_share_every_matmul_equally(count):
     plan = choose([1 - 0.01 * node for node in range(count)])
     assert (plan.split, plan.shares) == ("tensor", pytest.approx([1 / count] * count))
-
-
-@pytest.mark.parametrize(
-    ("link", "speed", "pays"),
-    [
-        (CABLE, 1, True),
-        (Link(50e-6, 1.2e9), 1, False),
-        (Link(5e-3, 1.2e9), 1, True),
-        (Link(50e-6, 1.2e9), 20, True),
-        (CABLE, 0.1, False),
-    ],
-)
-def test_a_mixtures_step_is_cut_where_the_link_is_slower_than_memory(link, speed, pays):
-    config = models.SHAPES["30b"]
-    formats = {n: t.format for n, t in random_checkpoint("30b", config, "q4_0").tensors.items()}
-    spec = ModelSpec(config, formats, 4096, config.vocab, "q80")
-    links = dict.fromkeys(combinations(range(4), 2), link)
-    survey = Survey([Capacity(GB, GB)] * 4, [Speed(21e9 * speed, 1e11)] * 4, [0] * 4, links)
-    group = dict(enumerate(cut_model(spec, "tensor", [0.25] * 4)))
-    assert Predictor(Costs(spec), survey).overlap_pays(group) == pays
 
 
 def test_each_node_makes_the_prediction_faster():
