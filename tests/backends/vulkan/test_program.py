@@ -73,6 +73,15 @@ def logits_error(programs, s, start, rows, wanted=1):
     return worst_row_error(logits, expected)
 
 
+def test_logits_that_a_reply_keeps_asking_for_come_with_each_step(pair):
+    s, graph = decoder()
+    programs, sent = pair(s, graph), []
+    for position in range(12):
+        assert logits_error(programs, s, position, 1) < EXACT
+        sent.append(programs[0]._bucket.sends_logits)
+    assert not sent[0] and sent[-2:] == [True, True]
+
+
 def test_a_profile_counts_each_step_once_though_nothing_is_collected(pair):
     s, graph = decoder()
     program, _ = pair(s, graph)
