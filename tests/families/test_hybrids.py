@@ -7,7 +7,6 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from msgspec.structs import replace
 from safetensors.numpy import load_file
 
 from dllama.backends.check import Case, find_fault
@@ -230,7 +229,7 @@ def test_the_shape_of_qwen35_35b_is_what_its_config_gives():
     assert shape.layers[0][0].tiled
     assert config.tensors == shape.tensors
     attention, mixture = config.layers[3]
-    assert (replace(attention, axes=()), mixture) == shape.layers[3]
+    assert (attention, mixture) == shape.layers[3]
     assert attention.axes == (0, 1, 2) * 10 + (0, 1)
     assert round(sum(tensor.shape.values for tensor in config.tensors.values()), -7) == 34.66e9
 
