@@ -95,8 +95,10 @@ def _qwen35_shape() -> ModelConfig:
     """As its GGUF files have it."""
     delta_net = DeltaNet(heads=32, groups=16, key_size=128, value_size=128, tiled=True)
     rope = RopeConfig(theta=1e7, dims=64)
-    attention = GatedAttention(heads=16, kv_heads=2, head_dim=256, rope=rope, qk_norm=True)
-    attention = replace(attention, axes=tuple(pair % 3 for pair in range(rope.dims // 2)))
+    axes = tuple(pair % 3 for pair in range(rope.dims // 2))
+    attention = GatedAttention(
+        heads=16, kv_heads=2, head_dim=256, rope=rope, qk_norm=True, axes=axes
+    )
     mixture = Mixture(hidden=512, experts=256, active=8, shared=512, shared_gate=True)
     layers = ((delta_net, mixture),) * 3 + ((attention, mixture),)
     return ModelConfig(

@@ -77,10 +77,8 @@ class BorrowingProgram(VulkanProgram):
             copies.settle()
             runner.drain()
         if self._profiling:
-            self._timed = replay.recording
-            timed = sum(seconds for _, seconds in replay.recording.timings())
+            timed = self._add_timings(replay.recording)
             self._seconds["borrowing"] += time.perf_counter() - started - cpu_seconds - timed
-        self.wait()
         return replay.output[: self._rows]
 
     def stop_borrowing(self) -> None:

@@ -175,8 +175,7 @@ class VulkanProgram:
         self._runner.wait()
         if timed := self._timed:
             self._timed = None
-            for label, seconds in timed.timings():
-                self._seconds[label] += seconds
+            self._add_timings(timed)
 
     def logits(self) -> Floats:
         self.wait()
@@ -277,6 +276,14 @@ class VulkanProgram:
         self._runner.start(self._reads[region])
         self._runner.wait()
         return landing.mapped().view(np.float32).reshape(-1, width)
+
+    def _add_timings(self, recording: Recording) -> float:
+        """To the profile, once it has run. Returns their sum."""
+        total = 0.0
+        for label, seconds in recording.timings():
+            self._seconds[label] += seconds
+            total += seconds
+        return total
 
     def _settle(self) -> None:
         if self._memory.will_move():
