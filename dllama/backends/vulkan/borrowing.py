@@ -39,6 +39,7 @@ class BorrowingProgram(VulkanProgram):
     _page_copies: PageCopies | None = None
 
     def begin_long(self, step: Step, lender: Lender) -> None:
+        self.wait()
         self._long_step = step
         key = len(self._graph.segments) - 1, True
         self._replay = self._replays.get(self._bucket, {}).get(key) or self._record_long(lender)

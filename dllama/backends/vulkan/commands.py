@@ -179,6 +179,8 @@ class Runner:
     def __init__(self, device: Device, queue: Queue = "main") -> None:
         self._device, self._queue = device, device.queues[queue]
         self._fence = ffi.new("VkFence*", create("Fence", device.handle))
+        self._first_fence = ffi.new("VkFence*", create("Fence", device.handle))
+        self._marked = False  # the first submission in flight signals that fence
         self._in_flight = self._enqueued = 0  # submissions
         self._disposable: Recording | None = None
         software = device.adapter.kind == "software"
@@ -186,13 +188,17 @@ class Runner:
         self._spin_seconds = 0 if software else _SPIN_SECONDS
         self._deadline_ns = 10**9 * (_SOFTWARE_DEADLINE_SECONDS if software else _DEADLINE_SECONDS)
 
-    def start(self, recording: Recording) -> None:
-        device, last = self._device, recording.submissions[-1]
-        with device.queue_lock:
-            for submission in recording.submissions:
-                fence = self._fence[0] if submission is last else ffi.NULL
+    def start(self, recording: Recording, marks_first: bool = False) -> None:
+        """If it `marks_first`, the first submission can be awaited alone."""
+        *earlier, last = recording.submissions
+        fence = self._first_fence[0] if marks_first else ffi.NULL
+        with self._device.queue_lock:
+            for submission in earlier:
                 check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(submission), fence))
+                fence = ffi.NULL
+            check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(last), self._fence[0]))
         self._in_flight = len(recording.submissions)
+        self._marked = marks_first and bool(earlier)
 
     def enqueue(
         self, submissions: list[Handle], wait: Handle = None, signal: Handle = None
@@ -233,24 +239,37 @@ class Runner:
         self._disposable.record_copies(copies)
         self.start(self._disposable)
 
+    def wait_for_first(self) -> None:
+        """For the first submission if that was marked, and else for all."""
+        if self._marked:
+            self._await(self._first_fence, 1)
+        else:
+            self.wait()
+
     def wait(self) -> None:
         if not self._in_flight:
             return
-        device, fence, status = self._device.handle, self._fence[0], lib.vkGetFenceStatus
-        stop_spinning = time.perf_counter() + self._spin_seconds
-        while (result := status(device, fence)) > 0 and time.perf_counter() < stop_spinning:
-            pass
-        if result:
-            deadline = self._deadline_ns * self._in_flight
-            check(lib.vkWaitForFences(device, 1, self._fence, 1, deadline))
-        check(lib.vkResetFences(device, 1, self._fence))
-        self._in_flight = 0
+        self._await(self._fence, self._in_flight)
+        check(lib.vkResetFences(self._device.handle, 1, self._fence))
+        if self._marked:
+            check(lib.vkResetFences(self._device.handle, 1, self._first_fence))
+        self._in_flight, self._marked = 0, False
         self._dispose()
 
     def close(self) -> None:
         self._dispose()
-        lib.vkDestroyFence(self._device.handle, self._fence[0], ffi.NULL)
-        self._fence[0], self._in_flight = ffi.NULL, 0
+        for fence in (self._fence, self._first_fence):
+            lib.vkDestroyFence(self._device.handle, fence[0], ffi.NULL)
+            fence[0] = ffi.NULL
+        self._in_flight, self._marked = 0, False
+
+    def _await(self, fence: Handle, submissions: int) -> None:
+        device, handle, status = self._device.handle, fence[0], lib.vkGetFenceStatus
+        stop_spinning = time.perf_counter() + self._spin_seconds
+        while (result := status(device, handle)) > 0 and time.perf_counter() < stop_spinning:
+            pass
+        if result:
+            check(lib.vkWaitForFences(device, 1, fence, 1, self._deadline_ns * submissions))
 
     def _dispose(self) -> None:
         if self._disposable:

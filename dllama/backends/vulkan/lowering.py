@@ -25,11 +25,13 @@ class Ports:
     inputs: list[Region]
     output: Region | None = None
     head: HeadResults | None = None
+    read_at_once: bool = False  # only the first dispatches read the host's memory
 
 
 def lower(script: Script, segment: Segment, sends_step: bool) -> Ports:
     graph, output, segment = script.graph, segment.output, with_fused_gates(script, segment)
     ports = Ports([_upload(script, segment, index) for index in range(len(segment.inputs))])
+    ports.read_at_once = script.rows > _DIRECT_ROWS
     if sends_step:
         script.upload(script.step_region(on_host=True), script.step_region())
     if output:

@@ -45,7 +45,7 @@ class Replay:
     """A recording, with views of the host's memory that it reads and writes."""
 
     def __init__(self, recording: Recording, ports: Ports, bucket: Bucket) -> None:
-        self.recording, self.head = recording, ports.head
+        self.recording, self.head, self.read_at_once = recording, ports.head, ports.read_at_once
         self.inputs = [rows_of(port, bucket.rows) for port in ports.inputs]
         if ports.output:
             self.output = rows_of(ports.output, bucket.rows)
@@ -105,12 +105,14 @@ class VulkanProgram:
         self._weights.load(name, expert, first_row, raw)
 
     def begin(self, step: Step) -> None:
+        """The last step may still be running, but it has read its input."""
         self._weights.uploads.finish()
-        self.wait()
+        self._runner.wait_for_first()
         pages = 0
         for index, pool in self._pools.items():
             table = step.tables[index]
             if (last_id := max(table.item(table.argmax()), 0)) >= pool.capacity:
+                self.wait()
                 self._forget()
                 pool.grow(last_id + 1)
             if index in self._paged:
@@ -133,6 +135,7 @@ class VulkanProgram:
             self._sizes, self._bucket = (), self._bucket._replace(both_ways=step.layout.both_ways)
         bucket = self._bucket
         if len(self._replays) >= _MOST_BUCKETS and bucket not in self._replays:
+            self.wait()
             self._drop(next(iter(self._replays)))
         writer = self._writers.get((bucket.rows, bucket.table_words)) or self._make_writer()
         if rows == wanted == 1 and writer is self._token_writer and not step.layout:
@@ -143,15 +146,16 @@ class VulkanProgram:
         self._step_unsent = True
 
     def submit(self, segment: int, *inputs: Floats) -> None:
-        self.wait()
+        self._runner.wait_for_first()
         if self._clock:
             self._clock.renew()
         key = segment, self._step_unsent
         self._replay = replay = self._replays.get(self._bucket, {}).get(key) or self._record(*key)
         for port, x in zip(replay.inputs, inputs, strict=True):
             port[: self._rows] = x
+        self.wait()
         if replay.recording.submissions:
-            self._runner.start(replay.recording)
+            self._runner.start(replay.recording, marks_first=replay.read_at_once)
             self._timed = replay.recording if self._profiling else None
         self._step_unsent = False
 
@@ -287,6 +291,7 @@ class VulkanProgram:
 
     def _settle(self) -> None:
         if self._memory.will_move():
+            self.wait()
             self._forget()
         self._memory.settle()
 
