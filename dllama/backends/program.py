@@ -23,7 +23,7 @@ class Gpu:
     free_bytes: int
     tiers: tuple[str, ...]  # the shader tiers that it can run, best first
     can_borrow: bool = False  # its driver maps the process's own memory
-    binding_bytes: int = 0  # the most that one buffer of a step may take, if it can borrow
+    binding_bytes: int = 0  # the most that one buffer of a step may take
 
 
 class Program(Protocol):

@@ -14,7 +14,7 @@ from dllama.engine.sampling import Sampler
 from dllama.engine.setup import open_model, runner_source
 from dllama.engine.steps import Embeddings, Run, build_step
 from dllama.errors import UsageError
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.models.checkpoint import Checkpoint
 
 _FEW_ROWS = 2
@@ -100,8 +100,8 @@ class DraftModel:
         lease, sampler, started = sequence.lease, sequence.sampler, time.perf_counter()
         if max(text[start:]) >= self._runner.spec.config.vocab:
             return None
-        for first in range(start, len(text), MAX_STEP_ROWS):
-            stop = min(first + MAX_STEP_ROWS, len(text))
+        for first in range(start, len(text), USUAL_STEP_ROWS):
+            stop = min(first + USUAL_STEP_ROWS, len(text))
             if not self._reserve(request, sequence, stop):
                 return None
             wanted, candidates = int(stop == len(text)), max(sampler.candidates, 2)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from dllama.engine.ids import IdPool
 from dllama.engine.slots import SlotPool
 from dllama.graph.pools import NO_ID, PAGE_POSITIONS, Pool
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 
 # A template may rewrite this many of a prompt's last tokens, which open the reply, next turn.
 _GENERATION_PROMPT = 32
@@ -47,9 +47,9 @@ def _next_key(keys: list[bytes], tokens: Sequence[int], salts: Salts) -> bytes:
 
 
 class _PagePool(IdPool):
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, step_rows: int) -> None:
         super().__init__(pool.size)
-        self.window = pool.window
+        self.window, self._step_rows = pool.window, step_rows
 
     def first_visible(self, position: int) -> int:
         return max(position + 1 - self.window, 0) // PAGE_POSITIONS if self.window else 0
@@ -61,7 +61,7 @@ class _PagePool(IdPool):
 
     def has_room(self, pages: int) -> bool:
         if self.window:  # prompts hold only a few at a time
-            pages = min(pages, _pages_for(self.window + MAX_STEP_ROWS) + 1)
+            pages = min(pages, _pages_for(self.window + self._step_rows) + 1)
         return pages <= self.available
 
 
@@ -72,8 +72,9 @@ class StatePools:
     off, its leases can only be closed.
     """
 
-    def __init__(self, pools: Sequence[Pool]) -> None:
-        self._paged = {i: _PagePool(pool) for i, pool in enumerate(pools) if pool.kind == "pages"}
+    def __init__(self, pools: Sequence[Pool], step_rows: int = USUAL_STEP_ROWS) -> None:
+        paged = ((index, pool) for index, pool in enumerate(pools) if pool.kind == "pages")
+        self._paged = {index: _PagePool(pool, step_rows) for index, pool in paged}
         self._windowed = [(i, pool) for i, pool in self._paged.items() if pool.window]
         self._unwindowed = [pool for pool in self._paged.values() if not pool.window]
         # Slot pools all need the same ids at the same times.
@@ -90,7 +91,7 @@ class StatePools:
     @property
     def guess_room(self) -> int:
         """How many guessed rows the slots allow."""
-        return self._slots.spare if self._slots else MAX_STEP_ROWS
+        return self._slots.spare if self._slots else USUAL_STEP_ROWS
 
     def open(
         self,

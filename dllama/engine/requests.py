@@ -14,7 +14,7 @@ from dllama.engine.pools import Lease
 from dllama.engine.sampling import Mask, Sampler
 from dllama.errors import DllamaError, RequestFailed
 from dllama.graph.arrays import Floats
-from dllama.graph.step import MAX_STEP_ROWS, MAX_WHOLE_ROWS, Candidates
+from dllama.graph.step import MAX_WHOLE_ROWS, USUAL_STEP_ROWS, Candidates
 from dllama.models.pooling import Mode
 from dllama.node.runner import Runner
 
@@ -111,7 +111,7 @@ class Answers:
 class Request(ABC):
     candidates = 0
     temperature = 1.0
-    most_wanted = MAX_STEP_ROWS  # rows with logits in one step
+    most_wanted = USUAL_STEP_ROWS  # rows with logits in one step
     shares_prefix = True
     images: Images | None = None  # in its prompt
     second_text = 0  # the position from which tokens get the second segment's embedding; 0: none

@@ -11,7 +11,7 @@ from dllama.engine.spells import Spells
 from dllama.engine.steps import Embeddings, Run, build_step
 from dllama.errors import DllamaError, RequestFailed
 from dllama.graph.pools import PAGE_POSITIONS
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.node.runner import Pipeline, Runner
 from dllama.plan.footprint import pipeline_chunk, step_rows
 
@@ -31,13 +31,13 @@ class Scheduler:
         speculation: "Speculation | None" = None,
     ) -> None:
         self._embeddings, self._parallel, self._speculation = embeddings, parallel, speculation
-        self._rows_beside_replies = MAX_STEP_ROWS // 2
+        self._rows_beside_replies = USUAL_STEP_ROWS // 2
         self.requests: list[Request] = []  # the oldest first
         self.restart(runner)
 
     def restart(self, runner: Runner) -> None:
         """Goes on with empty pools: every request's context is computed again."""
-        self._runner, self.pools = runner, StatePools(runner.spec.pools)
+        self._runner, self.pools = runner, StatePools(runner.spec.pools, runner.spec.step_rows)
         self._under_way: deque[dict[Request, Run]] = deque()
         self._spells = Spells()
         self._most_rows = step_rows(runner.spec, in_pipeline=runner.stages > 1)
@@ -197,24 +197,25 @@ class Scheduler:
             return _whole_texts(active)
         rows = {request: 0 for request in active if _unread(request) > 1}
         spare = min(self._prompt_rows(active, replies), self._most_rows - replies)
-        for most in (_LEAST_CHUNK, MAX_STEP_ROWS):
+        allowed = self._runner.spec.step_rows
+        for most in (_LEAST_CHUNK, allowed):
             for request, given in rows.items():
                 rows[request] = min(_unread(request), most, given + spare)
                 spare -= rows[request] - given
-        return _with_whole_images(rows, MAX_STEP_ROWS - replies)
+        return _with_whole_images(rows, allowed - replies)
 
     def _prompt_rows(self, active: list[Request], replies: int) -> int:
         if replies:
-            return self._rows_beside_replies
+            return min(self._rows_beside_replies, USUAL_STEP_ROWS - replies)
         if self._runner.stages == 1:
-            return MAX_STEP_ROWS
+            return self._runner.spec.step_rows
         prompt = max(len(request.tokens) - (request.reused_tokens or 0) for request in active)
-        return pipeline_chunk(prompt, self._runner.stages)
+        return pipeline_chunk(self._runner.spec, prompt, self._runner.stages)
 
     def _pace(self, prompt_rows: int, seconds: float) -> None:
         if prompt_rows >= _LEAST_CHUNK:
             chunks = int(prompt_rows * _LONGEST_PAUSE / max(seconds, 1e-6)) // _LEAST_CHUNK
-            self._rows_beside_replies = min(max(chunks, 2) * _LEAST_CHUNK, MAX_STEP_ROWS)
+            self._rows_beside_replies = min(max(chunks, 2) * _LEAST_CHUNK, USUAL_STEP_ROWS)
 
     def _reserve_long(self, active: list[Request]) -> dict[Request, Run] | None:
         """A long step of the oldest prompt, unless it would hold up a reply or a short prompt."""
@@ -341,7 +342,7 @@ def _long_rows(runner: Runner) -> range:
 def _whole_texts(requests: list[Request]) -> dict[Request, int]:
     """The oldest, however long, and each later one that still fits."""
     rows: dict[Request, int] = {}
-    spare = MAX_STEP_ROWS
+    spare = USUAL_STEP_ROWS
     for request in requests:
         rows[request] = _unread(request) if _unread(request) <= spare or not rows else 0
         spare -= rows[request]

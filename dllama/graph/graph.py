@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from dllama.graph.formula import Columns
 from dllama.graph.pools import Pool
 from dllama.graph.shard import Span
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.graph.weight_formats import FORMATS
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Graph:
     activations: FloatType = "f32"
     kv_type: FloatType = "f16"  # q80: int8, with a scale per 32 values of a head (or its rest)
     exact: bool = False  # it must give the same bits on every CPU
+    step_rows: int = USUAL_STEP_ROWS
 
     @property
     def ops(self) -> Iterator["Op"]:

@@ -9,7 +9,7 @@ import numpy as np
 from dllama.graph.arrays import Floats, Ints
 from dllama.graph.pools import NO_ID, PAGE_POSITIONS, Pool
 
-MAX_STEP_ROWS = 512
+USUAL_STEP_ROWS = 512  # that every node takes: a plan may allow more
 MAX_WHOLE_ROWS = 8192  # of a run that is never cut, and so may need a longer step
 MAX_CANDIDATES = 64
 
@@ -41,10 +41,10 @@ class Step:
     layout: Layout | None = None
 
 
-def most_rows(pools: Sequence[Pool], context: int) -> int:
-    """That a step can have."""
+def most_rows(pools: Sequence[Pool], context: int, step_rows: int) -> int:
+    """That a step can have, if those that may be cut have `step_rows`."""
     is_whole = any(pool.both_ways for pool in pools)
-    return max(min(context, MAX_WHOLE_ROWS), MAX_STEP_ROWS) if is_whole else MAX_STEP_ROWS
+    return max(min(context, MAX_WHOLE_ROWS), step_rows) if is_whole else step_rows
 
 
 def last_seen(step: Step, index: int, pool: Pool) -> Ints | None:

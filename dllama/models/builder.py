@@ -69,7 +69,7 @@ class Builder:
     def graph(self, segments: list[Segment]) -> Graph:
         spec = self._spec
         settings = spec.context, spec.pools, spec.activations, spec.kv_type, self.on_host
-        graph = Graph(tuple(segments), self._buffers, self._weights, *settings)
+        graph = Graph(tuple(segments), self._buffers, self._weights, *settings, spec.step_rows)
         require_matching_widths(graph)
         return graph
 

@@ -75,6 +75,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True, omit_defaults=Tr
         """Its rows see later ones, so a text goes through it in one step."""
         return any(pool.both_ways for pool in self.pools)
 
+    @cached_property
+    def is_sparse(self) -> bool:
+        """It has a mixture, of whose experts each gets only a few of a step's rows."""
+        return any(block.is_sparse for block in self.blocks)
+
     @property
     def head_rows(self) -> int:
         return 0 if self.pooling else self.vocab

@@ -10,7 +10,7 @@ from dllama.graph.graph import FloatType
 from dllama.graph.long_steps import MAX_LONG_ROWS
 from dllama.graph.pools import PAGE_POSITIONS, Pool
 from dllama.graph.shard import Shard, Span
-from dllama.graph.step import MAX_STEP_ROWS, most_rows
+from dllama.graph.step import USUAL_STEP_ROWS, most_rows
 from dllama.graph.weight_formats import FORMATS
 from dllama.models.amendments import Amendment
 from dllama.models.blocks.block import Units
@@ -35,9 +35,14 @@ class ModelSpec(Struct, frozen=True, dict=True):
     kv_type: FloatType = "f16"
     sequences: Count = 1  # how many full contexts the pools have room for
     replies: Count = 1  # that a step may serve
+    step_rows: Annotated[int, Meta(ge=USUAL_STEP_ROWS, le=MAX_LONG_ROWS)] = USUAL_STEP_ROWS
     long_rows: Annotated[int, Meta(ge=0, le=MAX_LONG_ROWS)] = 0  # the most in a long step
     yields_residuals: bool = False  # a step also returns what its head would read, for every row
     draft_layer: DraftShape | None = None  # which the root holds beside its shard
+
+    def with_usual_steps(self) -> "ModelSpec":
+        """Only a plan can allow larger ones."""
+        return structs.replace(self, step_rows=USUAL_STEP_ROWS, long_rows=0)
 
     @cached_property
     def draft(self) -> "ModelSpec | None":
@@ -57,7 +62,7 @@ class ModelSpec(Struct, frozen=True, dict=True):
     @property
     def most_rows(self) -> int:
         """Of a step."""
-        return most_rows(self.config.pools, self.context)
+        return most_rows(self.config.pools, self.context, self.step_rows)
 
     @property
     def logit_rows(self) -> int:
@@ -66,7 +71,7 @@ class ModelSpec(Struct, frozen=True, dict=True):
             return self.most_rows
         fitting = max(_LOGITS // self.config.vocab, _LEAST_LOGIT_ROWS)
         bits = max(fitting.bit_length() - 1, (self.replies - 1).bit_length())
-        return min(1 << bits, MAX_STEP_ROWS)
+        return min(1 << bits, USUAL_STEP_ROWS)
 
     @cached_property
     def units(self) -> tuple[Units, ...]:
@@ -101,6 +106,6 @@ class ModelSpec(Struct, frozen=True, dict=True):
         if pool.both_ways:  # one step's rows, and a part page for each text
             return -(-self.most_rows // PAGE_POSITIONS) + self.replies
         if pool.window:  # the window, one step's rows, and a part page at each end
-            rows = max(self.long_rows, MAX_STEP_ROWS)
+            rows = max(self.long_rows, self.step_rows)
             return min((pool.window + rows) // PAGE_POSITIONS + 3, pages)
         return pages

@@ -109,6 +109,13 @@ class Devices:
     def is_automatic(self) -> bool:
         return self.options.fraction is None and not self.options.demands_gpu
 
+    @property
+    def fills_one_card(self) -> bool:
+        """Whether a discrete Vulkan GPU is to hold the whole of a shard that fits it."""
+        kinds, options = [gpu.kind for gpu in self.gpus], self.options
+        takes_all = self.is_automatic or options.fraction == 1
+        return takes_all and kinds == ["discrete"] and options.driver == "vulkan"
+
     def may_borrow(self, spec: ModelSpec) -> bool:
         """Whether the GPU may come to run long steps with weights that the CPU holds."""
         options = self.options

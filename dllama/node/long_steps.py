@@ -13,7 +13,7 @@ from dllama.graph.arrays import Floats
 from dllama.graph.micro_batches import part_of, with_carries
 from dllama.graph.pools import Pool
 from dllama.graph.shard import Span
-from dllama.graph.step import MAX_STEP_ROWS, Step
+from dllama.graph.step import USUAL_STEP_ROWS, Step
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Borrowing:
         return bool(self.rows)
 
     def run(self, step: Step, x: Floats) -> Floats:
-        parts = pieces(step, self.pools, MAX_STEP_ROWS)
+        parts = pieces(step, self.pools, USUAL_STEP_ROWS)
 
         def on_cpu(segment: int, buffers: Mapping[str, Floats]) -> None:
             program, index = (self.cpu, segment) if segment >= 0 else (self.host, ~segment)

@@ -119,7 +119,6 @@ class Node:
                 phase.inputs, phase.ends_in_head = segment.inputs, segment.output is None
         self._phases = [phases[start] for start in sorted(phases)]
         self._loop.read_routers_ahead(self._phases)
-        self._sparse = any(block.is_sparse for block in spec.config.blocks)
         self._yields = spec.yields_residuals and len(spec.config.layers) - 1 in held
         self._residuals: list[Floats] = []
         body = sum(start < needs_every_row(spec) for start in phases)
@@ -235,7 +234,7 @@ class Node:
         if len(x) == 1 and not self._yields:
             x = self._loop.run(self._phases, step, x, peers, (), given)
         else:
-            cuts = cuts_of(step, self._spec.pools, self._sparse)
+            cuts = cuts_of(step, self._spec.pools, self._spec.config.is_sparse)
             x = self._loop.run(self._body, step, x, peers, cuts, given)
             if self._yields:
                 self._residuals.append(x.copy())

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dllama.errors import DllamaError
 from dllama.graph.arrays import Floats
 from dllama.graph.shard import EMPTY, Span
-from dllama.graph.step import MAX_STEP_ROWS, lone_step
+from dllama.graph.step import USUAL_STEP_ROWS, lone_step
 from dllama.models.spec import ModelSpec
 from dllama.node import probe
 from dllama.node.devices import Devices
@@ -19,7 +19,7 @@ from dllama.plan.borrowing import PromptRates
 from dllama.plan.footprint import footprint
 from dllama.plan.placement import Placement
 
-_FEW_ROWS, _CPU_ROWS, _MANY_ROWS = 32, 128, MAX_STEP_ROWS
+_FEW_ROWS, _CPU_ROWS, _MANY_ROWS = 32, 128, USUAL_STEP_ROWS
 _RUNS = 3
 _FAULT = 0.3  # rounding moves the median row by a few percent, and a fault by its whole size
 

@@ -93,7 +93,14 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         fast_memory = memory = max(memory, 0)
     if options.max_memory is not None:
         memory = min(memory, max(options.max_memory - machine.resident_memory(), 0))
-    return Capacity(memory, min(fast_memory, memory), options.demands_gpu, devices.may_borrow(spec))
+    return Capacity(
+        memory,
+        min(fast_memory, memory),
+        options.demands_gpu,
+        devices.may_borrow(spec),
+        cpu_threads=0 if devices.gpus else devices.threads,
+        gpu_binding=devices.gpus[0].binding_bytes if devices.fills_one_card else 0,
+    )
 
 
 def require_room(devices: Devices, spec: ModelSpec, shard: Shard) -> None:

@@ -12,14 +12,14 @@ from dllama.graph.long_steps import CHUNK_BYTES, CHUNKS_HELD, MAX_LONG_ROWS, cac
 from dllama.graph.ops import Experts
 from dllama.graph.passes import row_floats
 from dllama.graph.shard import Shard
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.models.bounds import Positive
 from dllama.models.spec import ModelSpec
 from dllama.models.stack import build_host, build_shard
 from dllama.plan.costs import Costs, total
 
 _STEP_SIZES = tuple(
-    MAX_LONG_ROWS >> n for n in range((MAX_LONG_ROWS // MAX_STEP_ROWS).bit_length())
+    MAX_LONG_ROWS >> n for n in range((MAX_LONG_ROWS // USUAL_STEP_ROWS).bit_length())
 )
 _MESSAGE_BYTES = 64 << 20
 _WORKGROUPS = 65535  # along an axis, on any device: a mixture has one for each choice
@@ -64,12 +64,20 @@ class Needs:
         )
 
     def memory(self, rows: int) -> int:
-        """Buffers are made for a power of two."""
-        return self.fixed + (self.row << (rows - 1).bit_length()) if rows else 0
+        return self.fixed + self.buffers(rows) if rows else 0
+
+    def buffers(self, rows: int) -> int:
+        """They are made for a power of two."""
+        return self.row << (rows - 1).bit_length()
+
+    def most_rows(self, binding_bytes: int) -> int:
+        """That a device with such buffers can take: a power of two."""
+        most = min(binding_bytes // self.widest, _WORKGROUPS // self.choices)
+        return 1 << most.bit_length() >> 1
 
     def step_sizes(self, spec: ModelSpec, binding_bytes: int) -> list[int]:
         """That a device with such buffers can take, the largest first."""
-        most = min(binding_bytes // self.widest, _WORKGROUPS // self.choices)
+        most = self.most_rows(binding_bytes)
         sizes = {min(size, spec.long_rows) for size in _STEP_SIZES if size <= most}
         return sorted(sizes - {0}, reverse=True)
 

@@ -18,6 +18,7 @@ from dllama.plan.cut import Split, cut, cut_model
 from dllama.plan.footprint import draft_footprint, footprint
 from dllama.plan.options import format_size
 from dllama.plan.predict import Prediction, Predictor, reads_of
+from dllama.plan.step_sizes import larger_steps
 from dllama.plan.survey import Capacity, Survey
 
 _REPLACEMENT_GAIN = 1.15  # a remembered plan stays, with its cached weights, for any smaller gain
@@ -61,7 +62,27 @@ def _reductions(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
 def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:
     """What a plan is made for. A larger KV cache is kept only if that plan has room for it."""
     context = spec.context if fixed else min(spec.context, _USEFUL_CONTEXT)
-    return replace(spec, sequences=1, context=context, long_rows=0)
+    return replace(spec.with_usual_steps(), sequences=1, context=context)
+
+
+def _with_larger_steps(
+    spec: ModelSpec, shards: Sequence[Shard], capacities: Sequence[Capacity]
+) -> ModelSpec:
+    """The largest that are of use and fit. A pipeline's stages would wait for each other."""
+    if any(not shard.is_empty and shard.layers != spec.whole.layers for shard in shards):
+        return spec
+    limits = [capacity.fast_memory for capacity in capacities]
+    nodes = zip(shards, capacities, _left_for_shards(spec, limits), strict=True)
+    used = [(shard, offer, limit) for shard, offer, limit in nodes if not shard.is_empty]
+    spare = min(limit - footprint(spec, shard).memory for shard, _, limit in used)
+    for rows in larger_steps(spec, [offer for _, offer, _ in used], spare, _travels(shards)):
+        if not any(_shortfalls(larger := replace(spec, step_rows=rows), shards, limits)):
+            return larger
+    return spec
+
+
+def _travels(shards: Sequence[Shard]) -> bool:
+    return not all(shard.is_empty for shard in shards[1:])
 
 
 def _with_long_steps(
@@ -70,7 +91,7 @@ def _with_long_steps(
     """The longest that fit, if a node has a use for them: they enlarge the pools of windows."""
     pairs = zip(shards, capacities, strict=True)
     if any(offer.borrows and not (shard.is_empty or shard.reduces) for shard, offer in pairs):
-        for rows in long_step_sizes(spec, travels=not all(s.is_empty for s in shards[1:])):
+        for rows in long_step_sizes(spec, _travels(shards)):
             longer = replace(spec, long_rows=rows)
             rooms = [max(offer.memory - host_memory(longer), 0) for offer in capacities]
             if not any(_shortfalls(longer, shards, list(map(min, limits, rooms)))):
@@ -82,7 +103,7 @@ def fit_context(
     spec: ModelSpec, plan: Plan, capacities: Sequence[Capacity], names: Sequence[str], fixed: bool
 ) -> ModelSpec:
     """Shortens an open context until the plan fits; refuses a plan that cannot."""
-    spec = replace(spec, long_rows=0)
+    spec = spec.with_usual_steps()
     shards = cut_model(spec, plan.split, plan.shares)
     for limits, shortest in (
         ([capacity.fast_memory for capacity in capacities], _USEFUL_CONTEXT),
@@ -91,7 +112,8 @@ def fit_context(
         for reduced in _reductions(spec, spec.context if fixed else shortest):
             shortfalls = _shortfalls(reduced, shards, limits)
             if not any(shortfalls):
-                return _with_long_steps(reduced, shards, capacities, limits)
+                larger = _with_larger_steps(reduced, shards, capacities)
+                return _with_long_steps(larger, shards, capacities, limits)
     short = ", ".join(
         f"{name} is {format_size(missing)} short"
         for name, missing in zip(names, shortfalls, strict=True)

@@ -9,12 +9,12 @@ from dllama.graph.graph import Graph
 from dllama.graph.passes import bytes_read, pool_users, row_floats
 from dllama.graph.pools import PAGE_POSITIONS, VALUE_BYTES
 from dllama.graph.shard import Shard
-from dllama.graph.step import MAX_STEP_ROWS
 from dllama.models.spec import ModelSpec
 from dllama.models.stack import build_host, build_shard
 
 _PLAIN_COPIES, _PACKED_COPIES = 2, 4  # of a step's residual, that its all-reduces keep on the host
-_STEP_COST_ROWS = 16  # reading and unpacking the weights takes as long as computing this many rows
+# Reading and unpacking the weights takes as long as computing this many rows.
+_STEP_COST_ROWS, _SPARSE_STEP_COST_ROWS = 16, 64
 _LEAST_CHUNK = 32
 _PAGE_SLACK = 6 << 20  # large buffers fill whole huge pages
 
@@ -31,11 +31,10 @@ class Footprint:
         return self.weights + self.state + self.scratch
 
 
-def pipeline_chunk(prompt_tokens: int, stages: int) -> int:
+def pipeline_chunk(spec: ModelSpec, prompt_tokens: int, stages: int) -> int:
     """Rows per prefill step: it balances reading the weights again against idle stages."""
-    return max(
-        math.isqrt(_STEP_COST_ROWS * prompt_tokens // max(stages - 1, 1)) // 16 * 16, _LEAST_CHUNK
-    )
+    cost = _SPARSE_STEP_COST_ROWS if spec.config.is_sparse else _STEP_COST_ROWS
+    return max(math.isqrt(cost * prompt_tokens // max(stages - 1, 1)) // 16 * 16, _LEAST_CHUNK)
 
 
 def step_rows(spec: ModelSpec, in_pipeline: bool) -> int:
@@ -43,8 +42,8 @@ def step_rows(spec: ModelSpec, in_pipeline: bool) -> int:
     if spec.config.is_encoder:
         return spec.most_rows
     has_pages = any(pool.kind == "pages" for pool in spec.pools)  # each row then needs a place
-    rows = min(spec.context * (spec.sequences if has_pages else spec.replies), MAX_STEP_ROWS)
-    chunk = max(pipeline_chunk(spec.context, 2), spec.replies + _LEAST_CHUNK)
+    rows = min(spec.context * (spec.sequences if has_pages else spec.replies), spec.step_rows)
+    chunk = max(pipeline_chunk(spec, spec.context, 2), spec.replies + _LEAST_CHUNK)
     return min(rows, chunk) if in_pipeline else rows
 
 

@@ -9,7 +9,7 @@ from itertools import combinations
 from dllama.graph.micro_batches import MICRO_BATCH_ROWS
 from dllama.graph.pools import VALUE_BYTES
 from dllama.graph.shard import Shard
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.plan.costs import Costs
 from dllama.plan.cut import Split
 from dllama.plan.footprint import pipeline_chunk
@@ -62,7 +62,7 @@ class Predictor:
         delay, bandwidth = self._worst_link(frozenset([0, *used]))
         if split == "pipeline" or len(used) == 1:
             hops, residual_seconds = len({0, *used}), 4 * config.residual_width / bandwidth
-            steps = _PROMPT_TOKENS / pipeline_chunk(_PROMPT_TOKENS, len(used))
+            steps = _PROMPT_TOKENS / pipeline_chunk(self._spec, _PROMPT_TOKENS, len(used))
             prefill = max(prefill, residual_seconds) * (1 + (len(used) - 1) / steps)
             hop = _ALL_REDUCE_SECONDS + delay + residual_seconds if hops > 1 else 0.0
             return Prediction(1 / (sum(map(sum, decodes)) + hops * hop), 1 / prefill)
@@ -77,7 +77,7 @@ class Predictor:
         decode = sum(map(max, zip(*decodes, strict=True))) + (count + 2) * all_reduce
         # Micro-batches overlap: the nodes, the wire or one's round trip sets a prompt's pace.
         work, wire = prefill + self._summed * _VALUE_SECONDS, sending * 2 * peers / len(used)
-        trip = ((work + wire) * MICRO_BATCH_ROWS + count * min(peers, 2) * late) / MAX_STEP_ROWS
+        trip = ((work + wire) * MICRO_BATCH_ROWS + count * min(peers, 2) * late) / USUAL_STEP_ROWS
         return Prediction(1 / decode, 1 / (max(work, wire, trip) + peers * embedding_seconds))
 
     def _find_worst_link(self, nodes: frozenset[int]) -> tuple[float, float]:

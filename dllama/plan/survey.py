@@ -25,6 +25,8 @@ class Capacity(Struct, frozen=True):
     fast_memory: int  # the most that it holds without spilling from GPU to CPU
     pinned: bool = False  # its user asked for a GPU by name, so no plan leaves it out
     borrows: bool = False  # its GPU may run long steps with weights that live in RAM
+    cpu_threads: int = 0  # if it uses no GPU
+    gpu_binding: int = 0  # the bytes of a step's largest buffer, if one card takes all that fits
 
 
 @dataclass(frozen=True)

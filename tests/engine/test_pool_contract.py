@@ -11,7 +11,7 @@ from dllama.engine.scheduler import Scheduler
 from dllama.errors import RequestFailed
 from dllama.graph.pools import NO_ID, Pool
 from dllama.graph.pools import PAGE_POSITIONS as PAGE
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.plan.footprint import step_rows
 
 CONTEXT, LOGIT_ROWS = 12 * PAGE, 12
@@ -68,7 +68,8 @@ class Rig:
 
     def __init__(self, pools, rng):
         sizes = {"logit_rows": LOGIT_ROWS, "replies": LOGIT_ROWS, "sequences": 1}
-        sizes |= {"long_rows": 0, "choosable": 1, "config": SimpleNamespace(is_encoder=False)}
+        config = SimpleNamespace(is_encoder=False, is_sparse=False)
+        sizes |= {"step_rows": USUAL_STEP_ROWS, "long_rows": 0, "choosable": 1, "config": config}
         self.spec = SimpleNamespace(pools=pools, context=CONTEXT, **sizes)
         self.rng, self.memory, self.seen, self.holdings = rng, {}, Counter(), {}
         self.scheduler = Scheduler(self, self, LOGIT_ROWS, self)
@@ -96,7 +97,7 @@ class Rig:
             spare -= len(ahead)
 
     def submit(self, step, runs):
-        assert 0 < len(step.positions) <= MAX_STEP_ROWS
+        assert 0 < len(step.positions) <= USUAL_STEP_ROWS
         assert len(step.wanted) <= LOGIT_ROWS
         assert len(step.positions) <= step_rows(self.spec, in_pipeline=True)
         owners = {request.lease: request for request in self.scheduler.requests}

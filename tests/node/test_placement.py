@@ -26,7 +26,7 @@ from dllama.plan.borrowing import Needs, PromptRates, break_even
 from dllama.plan.choose import Plan, fit_context
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import cut_model
-from dllama.plan.footprint import footprint
+from dllama.plan.footprint import footprint, pipeline_chunk
 from dllama.plan.options import DeviceOptions
 from dllama.plan.placement import Placement
 from dllama.plan.survey import Speed
@@ -128,6 +128,43 @@ def test_a_gpu_that_is_little_quicker_shares_each_layers_experts(box):
 def test_a_model_that_fits_borrows_nothing_and_is_not_probed_for_it(box):
     devices, _ = start(MIXTURE)
     assert (devices.options.fraction, len(devices.long_rows), box.prompt_probes) == (1, 0, 0)
+
+
+def step_rows(spec, plan=ALONE, **flags):
+    offers = [automatic.capacity(find(**flags), spec)] * len(plan.shares)
+    fitted = fit_context(spec, plan, offers, "abcd"[: len(offers)], False)
+    assert fitted.context == spec.context
+    return fitted.step_rows
+
+
+def test_a_card_with_the_whole_model_takes_the_largest_steps_that_it_has_room_for(box):
+    spec = MIXTURE
+    need, needs = footprint(spec, spec.whole).memory + GPU_RESERVE, Needs.of(spec, spec.whole)
+    assert step_rows(spec) == step_rows(spec, accelerator=1) == 4096
+    assert step_rows(shape("8b")) == 1024
+    for spare, rows in ((3 * needs.buffers(1024), 1024), (needs.buffers(1024), 512)):
+        assert step_rows(spec, max_gpu_memory=f"{(need + spare) >> 20}M") == rows
+    assert step_rows(spec, max_gpu_memory="8G") == step_rows(spec, accelerator="1/2") == 512
+    assert step_rows(spec, Plan("tensor", (0.5, 0.5))) == 512
+    box.has(binding_bytes=128 << 20)  # 4,096 rows' outputs from 8 experts take 256 MiB
+    assert step_rows(spec) == 1024
+    box.has(kind="integrated")
+    assert step_rows(spec, accelerator=1) == 512
+
+
+def test_a_mixtures_steps_grow_with_the_threads_that_share_them(box):
+    def rows(threads, spec=MIXTURE, split="tensor", nodes=1):
+        return step_rows(spec, Plan(split, (1 / nodes,) * nodes), accelerator=0, nthreads=threads)
+
+    assert [rows(threads) for threads in (4, 8, 12, 16, 64)] == [512, 1024, 1024, 2048, 2048]
+    assert rows(2, nodes=4) == 1024
+    assert rows(16, split="pipeline", nodes=2) == rows(16, shape("8b")) == 512
+    box.free = footprint(MIXTURE, MIXTURE.whole).memory + (50 << 20)
+    assert rows(16) == 512
+
+
+def test_a_mixture_goes_through_a_pipeline_in_larger_chunks():
+    assert [pipeline_chunk(spec, 2048, 2) for spec in (shape("8b"), MIXTURE)] == [176, 352]
 
 
 def test_the_break_even_length_follows_the_measured_link(box, monkeypatch, tmp_path):

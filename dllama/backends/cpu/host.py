@@ -4,11 +4,12 @@ from contextlib import closing
 
 import numpy as np
 
+from dllama.backends import bulk
 from dllama.backends.cpu.library import chosen_kernels, core, pointer
 from dllama.backends.cpu.memory import reserve
 from dllama.backends.cpu.threads import Threads
 from dllama.graph.arrays import Bytes, Floats
-from dllama.graph.weight_formats import FORMATS
+from dllama.graph.weight_formats import FORMATS, BlockFormat
 
 _MEGABYTE = 1 << 20
 
@@ -25,9 +26,16 @@ def dequantize(raw: Bytes, format_name: str) -> Floats:
     if rest:
         raise ValueError(f"{raw.shape[-1]} bytes are not whole {format_name} blocks")
     values = np.empty((*raw.shape[:-1], blocks * block.block_values), np.float32)
+    if values.nbytes <= bulk.MOST_FOR_ONE_THREAD or raw.ndim == 1:
+        _dequantize_into(values, raw, block)
+    else:
+        bulk.in_threads(values, lambda rows: _dequantize_into(values[rows], raw[rows], block))
+    return values
+
+
+def _dequantize_into(values: Floats, raw: Bytes, block: BlockFormat) -> None:
     source = block.ggml_id, pointer(raw), raw.size // block.block_bytes
     core().dl_dequantize(chosen_kernels().table, *source, pointer(values))
-    return values
 
 
 def read_bandwidth(threads: int, megabytes: int = 0) -> float:

@@ -20,7 +20,7 @@ class Resources:
     """Turns the names in ops into the structs of api.h."""
 
     def __init__(self, graph: Graph, machine: Native) -> None:
-        self.graph, self.rows = graph, most_rows(graph.pools, graph.context)
+        self.graph, self.rows = graph, most_rows(graph.pools, graph.context, graph.step_rows)
         self.weights = WeightStore(machine, graph)
         self.pools = [PoolStore(pool) for pool in graph.pools]
         self.buffers: dict[str, Floats] = {}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
+from dllama.backends import bulk
 from dllama.backends.program import Lender, PageLender
 from dllama.backends.vulkan.api import Handle
 from dllama.backends.vulkan.commands import Recording
@@ -54,7 +55,7 @@ class BorrowingProgram(VulkanProgram):
         replay, runner, started = self._replay, self._runner, time.perf_counter()
         loans, copies = self._loans, self._page_copies
         assert isinstance(replay, _LongReplay) and loans and copies
-        replay.inputs[0][: self._rows] = x
+        bulk.copy(replay.inputs[0][: self._rows], x)
         cpu_seconds = 0.0
         with copies.step(self._long_step, pages), loans.step(runner):
             for after, submissions in replay.stretches:

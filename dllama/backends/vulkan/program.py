@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from dllama.backends import bulk
 from dllama.backends.vulkan.clock import ClockKeeper
 from dllama.backends.vulkan.commands import Recording, Runner
 from dllama.backends.vulkan.device import open_device
@@ -152,7 +153,7 @@ class VulkanProgram:
         key = segment, self._step_unsent
         self._replay = replay = self._replays.get(self._bucket, {}).get(key) or self._record(*key)
         for port, x in zip(replay.inputs, inputs, strict=True):
-            port[: self._rows] = x
+            bulk.copy(port[: self._rows], x)
         self.wait()
         if replay.recording.submissions:
             self._runner.start(replay.recording, marks_first=replay.read_at_once)

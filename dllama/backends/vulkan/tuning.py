@@ -17,7 +17,7 @@ from dllama.backends.vulkan.weights import TILE_ROWS, Layout, Matrix
 from dllama.graph.graph import Graph
 from dllama.graph.ops import Attend, Scan
 from dllama.graph.pools import PAGE_POSITIONS
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.graph.weight_formats import FORMATS
 
 _SMALL_SHARED_BYTES = 16 << 10
@@ -322,9 +322,9 @@ class Tuning:
 
     def run_rows(self, graph: Graph, op: Attend) -> int:
         """How many rows of a sequence may share one read of its keys."""
-        rows = _WIDE_RUN_ROWS if _is_wide(op) else MAX_STEP_ROWS
+        rows = _WIDE_RUN_ROWS if _is_wide(op) else USUAL_STEP_ROWS
         tile = self._matrix_attention(graph, op, rows) or self._team_attention(
-            op, op.group, MAX_STEP_ROWS
+            op, op.group, USUAL_STEP_ROWS
         )
         return tile.queries // tile.heads
 

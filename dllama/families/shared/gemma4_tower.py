@@ -16,7 +16,7 @@ from dllama.formats.views import Computed, Reordered, decoded, in_format
 from dllama.graph.arrays import Floats
 from dllama.graph.formula import Columns, Constant, Formula, gelu, relu
 from dllama.graph.ops import Add, Normalize
-from dllama.graph.step import MAX_STEP_ROWS
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.models.bounds import Positive
 from dllama.models.vision.builder import TowerBuilder
 from dllama.models.vision.tower import POSITIONS, TILE, Colours, Grid, Tower, axial_rope
@@ -75,8 +75,8 @@ class _Budgeted(Tower):
 
     def __post_init__(self) -> None:
         require_patches(self.most_patches)
-        if self.both_ways and self.tokens > MAX_STEP_ROWS:
-            raise not_implemented(f"a max_soft_tokens above {MAX_STEP_ROWS} in this model")
+        if self.both_ways and self.tokens > USUAL_STEP_ROWS:
+            raise not_implemented(f"a max_soft_tokens above {USUAL_STEP_ROWS} in this model")
 
     @property
     def most_patches(self) -> int:

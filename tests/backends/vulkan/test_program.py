@@ -180,6 +180,21 @@ def test_a_long_prefill_goes_in_bounded_submissions(pair, dispatches, calls):
     assert calls["vkQueueSubmit"] > products / limit
 
 
+def test_a_prompts_next_step_is_written_while_the_last_one_runs(pair):
+    """The steps meet a larger pool, larger buffers, and rows that are read where they lie."""
+    s, graph = decoder()
+    programs, start, overlapped = pair(s, graph, work_limit=1 << 16), 0, []
+    for rows in (64, 64, 64, 16, 16, 128, 512, 512, 64):
+        step, x = make_step({0: (start, rows)}), s.input(rows, 64)
+        for program in programs:
+            program.begin(step)
+            overlapped += [program._runner._in_flight > 0] if program is programs[0] else []
+            program.submit(0, x)
+        start += rows
+    assert logits_error(programs, s, start, 1) < EXACT
+    assert overlapped[:5] == [False, True, True, True, False]
+
+
 @pytest.mark.parametrize("tier", TIERS)
 def test_activations_above_the_f16_range_pass_between_products(pair, tier):
     s, graph = feed_forward(activations="q80", normed=False)

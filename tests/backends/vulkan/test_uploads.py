@@ -27,4 +27,4 @@ def test_every_threads_staging_is_freed_on_a_lost_device(gpu, calls, monkeypatch
         monkeypatch.setattr(commands.Runner, "wait", lose)
         with pytest.raises(DllamaError, match="lost"):
             sent.close()
-        assert calls["vkDestroyFence"] == 3
+        assert calls["vkDestroyFence"] == 2 * 3

@@ -1,0 +1,103 @@
+"""Steps of more than the usual rows give the same answers."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from dllama.node.devices import Devices
+from dllama.plan.borrowing import Needs
+from support.engines import (
+    random_engine,
+    random_prompt,
+    record_steps,
+    request_for,
+    run_together,
+)
+from support.graphs import worst_row_error
+from support.shapes import LLAMA, RECURRENT
+from support.variants_vulkan import assert_nothing_invalid, require_vulkan
+from support.workers import running_workers
+
+SMALL = replace(LLAMA, dim=64, heads=4, hidden=64, vocab=320, layers=2, context=2048)
+MIXTURE, DENSE = replace(SMALL, experts=4, active_experts=2).config(), SMALL.config()
+WINDOWED = replace(MIXTURE, layers=tuple((replace(a, window=70), f) for a, f in MIXTURE.layers))
+SLOTTED = replace(RECURRENT["rwkv7"], context=2048)
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch):
+    """Two threads are enough for 1,024 rows, and a step's input is shared among threads."""
+    monkeypatch.setattr("dllama.plan.borrowing._STEP_SIZES", (1024,))
+    monkeypatch.setattr("dllama.plan.step_sizes._ROWS_A_THREAD", 512)
+    monkeypatch.setattr("dllama.backends.bulk.MOST_FOR_ONE_THREAD", 1 << 17)
+    monkeypatch.setattr("dllama.backends.bulk._SHARE_BYTES", 1 << 15)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    require_vulkan()
+    monkeypatch.setattr(Devices, "fills_one_card", property(lambda devices: bool(devices.gpus)))
+    monkeypatch.setattr("dllama.backends.vulkan.check.cases_for", lambda spec: [])
+    yield {"accelerator": 1}
+    assert_nothing_invalid()
+
+
+def beside_one_thread(config, ask, **options):
+    """Both answers, and the rows of the second engine's steps."""
+    answers = []
+    for own in ({}, options):
+        with random_engine(config, max_seq_len=2048, **own) as engine:
+            assert (engine.runner.spec.step_rows == 512) == (not own)
+            steps = record_steps(engine)
+            answers.append(ask(engine))
+    return *answers, [len(step.positions) for step in steps]
+
+
+def last_logits(engine):
+    tokens = [token % engine.runner.spec.choosable for token in random_prompt(1600)]
+    return np.concatenate(list(engine.score(tokens, 1598)))
+
+
+def assert_same_logits(config, **options):
+    expected, found, steps = beside_one_thread(config, last_logits, **options)
+    assert steps == [1024, 576] and worst_row_error(found, expected) < 1e-4
+
+
+def test_a_card_with_the_whole_model(card):
+    assert_same_logits(DENSE, **card)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [WINDOWED, SLOTTED], ids=["window", "slots"])
+def test_a_card_with_other_state(card, config):
+    assert_same_logits(config, **card)
+
+
+@pytest.mark.parametrize("config", [MIXTURE, WINDOWED], ids=["plain", "window"])
+def test_a_mixture_on_many_threads(config):
+    assert_same_logits(config, nthreads=2)
+
+
+@pytest.mark.slow
+def test_a_tensor_split_counts_the_threads_of_all_nodes():
+    with running_workers(1, "--accelerator", 0) as (worker,):
+        assert_same_logits(WINDOWED, workers=(worker.address,), split="tensor")
+
+
+def test_replies_wait_for_no_larger_step_and_prompts_share_a_window_pool():
+    prompts = [random_prompt(length, seed=length) for length in (1500, 9, 1300)]
+
+    def ask(engine):
+        return run_together(engine, [request_for(engine, prompt, 3) for prompt in prompts])
+
+    expected, found, steps = beside_one_thread(WINDOWED, ask, nthreads=2, kv_contexts=3)
+    assert found == expected and steps[0] == 1024 and max(steps[1:3]) <= 512
+    assert sum(steps) == sum(map(len, prompts)) + 2 * len(prompts)  # none was evicted
+
+
+def test_the_plan_counts_what_a_card_takes(card):
+    with random_engine(MIXTURE, max_seq_len=2048, **card) as engine:
+        last_logits(engine)
+        spec, program = engine.runner.spec, engine.runner.node._parts[0].program
+        taken = sum(b.size for b in program._memory._scratch.values() if not b.on_host)
+    assert taken <= Needs.of(spec, spec.whole).buffers(1024) <= 3 * taken
