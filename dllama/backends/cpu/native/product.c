@@ -161,9 +161,12 @@ typedef struct {
 
 static Turn take_turn(const Job *job, int task, int thread) {
     Machine *machine = job->machine;
+    const Product *p = &job->product;
     ThreadState *state = &machine->states[thread];
+    int next = task / job->batch_tasks + 1;
     Turn turn = {state->streaming_for != job->serial || state->next_task != task,
-                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : INT16_MAX, 0};
+                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : INT16_MAX,
+                 next < p->batch_count ? max_int(0, p->batches[next].expert - p->batches[next - 1].expert - 1) : 0};
     atomic_store_explicit(&state->upcoming.stop, 0, memory_order_relaxed);
     // Products that run together take turns in a thread's scratch.
     if (state->streaming_for != job->serial) state->has_prepared = false, state->copied_from = NO_BATCH;
@@ -280,8 +283,6 @@ static void multiply_task(const void *jobs, int task, int thread) {
 
     float *sums = thread_scratch(job->machine, thread), *up = sums + job->sums_count / 2;
     Turn turn = take_turn(job, task, thread);
-    int next = task / job->batch_tasks + 1;
-    if (next < p->batch_count) turn.skipped = max_int(0, p->batches[next].expert - batch.expert - 1);
     multiply_part(job, part, first_row, rows, batch, turn, thread, sums);
     if (p->activation) multiply_part(job, 1, first_row, rows, batch, turn, thread, up);
     for (int row = 0; row < rows; row += TASK_ROWS) {

@@ -23,7 +23,7 @@ static Sweep sweep_of(const Machine *machine, const Op *first, int rows) {
         bool routes = op->kind == OP_ROUTE;
         const Matrix *parts = routes ? &op->route.router : op->matmul.parts;
         int count = routes ? 1 : op->matmul.part_count, height = task_height(machine, parts, count, rows);
-        if (routes && rows <= THIN_TOKENS) height = 1; // its tasks are finer than strips, and in the same order
+        if (routes && routes_thinly(rows)) height = 1; // its tasks are finer than strips, and in the same order
         for (int part = 0; part < (is_gated(op) ? 1 : count); part++, sweep.count++) {
             sweep.matrices[sweep.count] = &parts[part];
             sweep.heights[sweep.count] = height;
