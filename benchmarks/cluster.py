@@ -26,6 +26,7 @@ from benchmarks.cluster_rig import Dllama, LlamaCpp, Network, Rig, RigFailed, Wo
 from benchmarks.figures import Table, add_save_flags
 from benchmarks.hosts import NoNamespaces
 from benchmarks.models import model_file
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.models.synthetic import SHAPES
 
 PEER, THREADS, SILENT, READ = "llama.cpp", "threads", "silent", "read"
@@ -166,6 +167,7 @@ def main() -> None:
     table = Table(args, ("Model", "Nodes", "Split"), figures)
     name = Path(model).stem if isinstance(model, Path) else f"{model}-q4_0"
     name += f", {args.replies} replies" * (args.replies > 1)
+    name += f", prompt of {args.prefill:,}" * (args.prefill > USUAL_STEP_ROWS)
     failed = False
     groups = [args.ways] if args.together else [[way] for way in args.ways]
     for case, ways in itertools.product(args.cases, groups):
