@@ -19,7 +19,7 @@ from dllama.plan.survey import Capacity, Link, Speed
 
 PROTOCOL_VERSION = 6
 STUCK_TIMEOUTS = 3  # without progress, after which a worker counts as stuck
-MAX_MESSAGE_BYTES = 80 << 20  # to a worker: a full step of a model 32,768 wide, and its tables
+MAX_MESSAGE_BYTES = 80 << 20  # to a worker: 64 MiB of rows (512, if 32,768 wide) and tables
 BUSY = "is busy with another root"
 ROOT_RANK = 0
 SUM_HEADER = b"\xc1"  # the one byte that starts no MessagePack

@@ -31,7 +31,7 @@ from dllama.models.checkpoint import Checkpoint
 from dllama.models.config import ModelConfig
 from dllama.node.runner import Runner
 from dllama.node.stored_rows import StoredRows
-from dllama.plan.footprint import step_rows
+from dllama.plan.footprint import largest_step
 
 _MOST_PUT_OFF = 64  # rows. While nothing is guessed, they share one reading of the weights
 
@@ -84,7 +84,7 @@ class DraftLayer:
         self._models_pools = {index: checkpoint.config.pools.index(pool) for index, pool in paged}
         self._slot_count = sum(pool.size for pool in spec.pools if pool.kind == "slots")
         self._slots: dict[Lease, int] = {}
-        self._most_rows = step_rows(spec, in_pipeline=False)
+        self._most_rows = largest_step(spec, in_pipeline=False)
         self._awaited: deque[dict[Lease, tuple[int, _Rows]]] = deque()  # with their first rows
         self._backlog: dict[Lease, _Rows] = {}  # of the sequences in the model's latest step
         self.runner = start_beside(model, draft, spec, options)

@@ -13,7 +13,7 @@ from dllama.errors import DllamaError, RequestFailed
 from dllama.graph.pools import PAGE_POSITIONS
 from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.node.runner import Pipeline, Runner
-from dllama.plan.footprint import pipeline_chunk, step_rows
+from dllama.plan.footprint import largest_step, pipeline_chunk
 
 if TYPE_CHECKING:
     from dllama.engine.speculation import Speculation
@@ -40,7 +40,7 @@ class Scheduler:
         self._runner, self.pools = runner, StatePools(runner.spec.pools, runner.spec.step_rows)
         self._under_way: deque[dict[Request, Run]] = deque()
         self._spells = Spells()
-        self._most_rows = step_rows(runner.spec, in_pipeline=runner.stages > 1)
+        self._most_rows = largest_step(runner.spec, in_pipeline=runner.stages > 1)
         self._long_rows = _long_rows(runner)
         holdings = (holding for node in runner.holdings.values() for holding in node)
         self._head_on_gpu = any(holding.on_gpu and holding.shard.vocab for holding in holdings)
@@ -197,7 +197,7 @@ class Scheduler:
             return _whole_texts(active)
         rows = {request: 0 for request in active if _unread(request) > 1}
         spare = min(self._prompt_rows(active, replies), self._most_rows - replies)
-        allowed = self._runner.spec.step_rows
+        allowed = USUAL_STEP_ROWS if replies else self._runner.spec.step_rows
         for most in (_LEAST_CHUNK, allowed):
             for request, given in rows.items():
                 rows[request] = min(_unread(request), most, given + spare)

@@ -4,8 +4,11 @@ import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec.structs import replace
+
 from dllama.engine.options import Options
 from dllama.errors import UsageError
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.graph.weight_formats import FORMATS
 from dllama.library.open import open_checkpoint, with_mmproj
 from dllama.models.checkpoint import Checkpoint
@@ -146,7 +149,10 @@ class _ThisMachine:
         self.stale = True
         spec, memory = fitted_alone(self.spec, self.devices, self.fixed_context)
         shard = spec.whole
-        node = automatic.settle(self.devices, spec, shard).open_node(spec, shard)
+        settled = automatic.settle(self.devices, spec, shard)
+        if settled.gpus and settled.options.fraction != 1:  # larger steps were for the card alone
+            spec = replace(spec, step_rows=USUAL_STEP_ROWS)
+        node = settled.open_node(spec, shard)
         try:
             with progress("Loading", node.weight_bytes) as advance:
                 load_node(node, self.checkpoint, advance)

@@ -27,7 +27,7 @@ from dllama.node.long_steps import Borrowing, in_pieces
 from dllama.node.phases import Peers, Phase, StepLoop
 from dllama.node.weights import WeightPiece, pieces_of
 from dllama.plan.borrowing import Needs
-from dllama.plan.footprint import footprint, step_rows
+from dllama.plan.footprint import footprint, largest_step
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -108,7 +108,7 @@ class Node:
             programs = borrower, lender, self._host
             self._borrowing = Borrowing(*programs, spec.pools, long_rows, demanded)
         held = {layer for _, s in seats for layer in range(s.layers.start, s.layers.stop)}
-        self._usual_rows = step_rows(spec, in_pipeline=len(held) < len(spec.config.layers))
+        self._usual_rows = largest_step(spec, in_pipeline=len(held) < len(spec.config.layers))
         working = [part.program for part in self._parts if not part.shard.is_empty]
         self._loop = StepLoop(working, self._host, self._host_graph)
         phases = {index: Phase(all_reduce=each) for index, each in all_reduces.items()}

@@ -99,7 +99,7 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         options.demands_gpu,
         devices.may_borrow(spec),
         cpu_threads=0 if devices.gpus else devices.threads,
-        gpu_binding=devices.gpus[0].binding_bytes if devices.fills_one_card else 0,
+        gpu_binding=devices.gpus[0].binding_bytes if devices.fills_one_card and rooms[0] else 0,
     )
 
 

@@ -87,8 +87,9 @@ def _cache_copies(graph: Graph) -> int:
 
 
 def long_step_sizes(spec: ModelSpec, travels: bool) -> list[int]:
-    """What a plan may allow, the largest first. A residual that travels is one message."""
-    sendable = _MESSAGE_BYTES // (4 * spec.config.residual_width) if travels else MAX_LONG_ROWS
+    """What a plan may allow, the largest first. Rows that travel are one message."""
+    width = spec.config.residual_width + spec.config.given_width
+    sendable = _MESSAGE_BYTES // (4 * width) if travels else MAX_LONG_ROWS
     sizes = {min(size, spec.context) for size in _STEP_SIZES if size <= sendable}
     return sorted(sizes, reverse=True)
 

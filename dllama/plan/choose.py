@@ -66,7 +66,7 @@ def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:
 
 
 def _with_larger_steps(
-    spec: ModelSpec, shards: Sequence[Shard], capacities: Sequence[Capacity]
+    spec: ModelSpec, shards: Sequence[Shard], capacities: Sequence[Capacity], loaded_rows: int
 ) -> ModelSpec:
     """The largest that are of use and fit. A pipeline's stages would wait for each other."""
     if any(not shard.is_empty and shard.layers != spec.whole.layers for shard in shards):
@@ -75,7 +75,8 @@ def _with_larger_steps(
     nodes = zip(shards, capacities, _left_for_shards(spec, limits), strict=True)
     used = [(shard, offer, limit) for shard, offer, limit in nodes if not shard.is_empty]
     spare = min(limit - footprint(spec, shard).memory for shard, _, limit in used)
-    for rows in larger_steps(spec, [offer for _, offer, _ in used], spare, _travels(shards)):
+    offers = [offer for _, offer, _ in used]
+    for rows in larger_steps(spec, offers, spare, _travels(shards), loaded_rows):
         if not any(_shortfalls(larger := replace(spec, step_rows=rows), shards, limits)):
             return larger
     return spec
@@ -100,9 +101,17 @@ def _with_long_steps(
 
 
 def fit_context(
-    spec: ModelSpec, plan: Plan, capacities: Sequence[Capacity], names: Sequence[str], fixed: bool
+    spec: ModelSpec,
+    plan: Plan,
+    capacities: Sequence[Capacity],
+    names: Sequence[str],
+    fixed: bool,
+    loaded_rows: int = 0,
 ) -> ModelSpec:
-    """Shortens an open context until the plan fits; refuses a plan that cannot."""
+    """Shortens an open context until the plan fits; refuses a plan that cannot.
+
+    Steps stay at `loaded_rows` if they can.
+    """
     spec = spec.with_usual_steps()
     shards = cut_model(spec, plan.split, plan.shares)
     for limits, shortest in (
@@ -112,7 +121,7 @@ def fit_context(
         for reduced in _reductions(spec, spec.context if fixed else shortest):
             shortfalls = _shortfalls(reduced, shards, limits)
             if not any(shortfalls):
-                larger = _with_larger_steps(reduced, shards, capacities)
+                larger = _with_larger_steps(reduced, shards, capacities, loaded_rows)
                 return _with_long_steps(larger, shards, capacities, limits)
     short = ", ".join(
         f"{name} is {format_size(missing)} short"

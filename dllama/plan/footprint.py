@@ -37,7 +37,7 @@ def pipeline_chunk(spec: ModelSpec, prompt_tokens: int, stages: int) -> int:
     return max(math.isqrt(cost * prompt_tokens // max(stages - 1, 1)) // 16 * 16, _LEAST_CHUNK)
 
 
-def step_rows(spec: ModelSpec, in_pipeline: bool) -> int:
+def largest_step(spec: ModelSpec, in_pipeline: bool) -> int:
     """The most that a step may have."""
     if spec.config.is_encoder:
         return spec.most_rows
@@ -54,7 +54,7 @@ def footprint(spec: ModelSpec, shard: Shard, node: Shard | None = None) -> Footp
     graph = build_shard(spec, shard).graph
     graphs = [graph, build_host(spec, shard.shared_layers).graph] if shard.reduces else [graph]
     weights = sum(each.weight_bytes for each in graphs)
-    rows = step_rows(spec, len((node or shard).layers) < len(spec.config.layers))
+    rows = largest_step(spec, len((node or shard).layers) < len(spec.config.layers))
     on_host = 4 * _PLAIN_COPIES + VALUE_BYTES[spec.activations] * _PACKED_COPIES
     widest = max(spec.config.residual_width, *spec.config.sum_widths)
     floats = sum(map(row_floats, graphs if spec.config.streams else graphs[:1]))

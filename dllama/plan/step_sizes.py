@@ -16,9 +16,12 @@ _MARGIN = 2  # of a step's buffers: an image tower may come later
 
 
 def larger_steps(
-    spec: ModelSpec, offers: Sequence[Capacity], spare: int, travels: bool
+    spec: ModelSpec, offers: Sequence[Capacity], spare: int, travels: bool, loaded: int = 0
 ) -> list[int]:
-    """The largest first, for nodes that share every layer and each have `spare` bytes left."""
+    """The largest first, for nodes that share every layer and each have `spare` bytes left.
+
+    A node that has its shard `loaded` for so many rows would load it again for any other number.
+    """
     config, binding = spec.config, offers[0].gpu_binding if len(offers) == 1 else 0
     if binding:
         most = MAX_LONG_ROWS if config.is_sparse else _DENSE_ON_A_CARD
@@ -26,6 +29,7 @@ def larger_steps(
         most = min(_ROWS_A_THREAD * sum(offer.cpu_threads for offer in offers), _MOST_ON_CPUS)
     else:
         return []
+    most = loaded or most
     sizes = [rows for rows in long_step_sizes(spec, travels) if USUAL_STEP_ROWS < rows <= most]
     if config.pooling or not sizes:
         return []

@@ -241,7 +241,7 @@ def test_nodes_that_compute_for_longer_than_the_timeout_stay_alive(monkeypatch, 
 @slow
 def test_a_message_that_takes_longer_than_the_timeout_is_no_silence(monkeypatch, caplog):
     monkeypatch.setattr(scheduler, "pipeline_chunk", lambda *_: 512)
-    monkeypatch.setattr(scheduler, "step_rows", lambda *_, **__: 512)
+    monkeypatch.setattr(scheduler, "largest_step", lambda *_, **__: 512)
     with (
         Worker(*CPU_ONLY, "--timeout", 2 * TIMEOUT) as worker,
         Relay(worker.port, buffer=64 << 10) as link,

@@ -12,7 +12,7 @@ from dllama.errors import RequestFailed
 from dllama.graph.pools import NO_ID, Pool
 from dllama.graph.pools import PAGE_POSITIONS as PAGE
 from dllama.graph.step import USUAL_STEP_ROWS
-from dllama.plan.footprint import step_rows
+from dllama.plan.footprint import largest_step
 
 CONTEXT, LOGIT_ROWS = 12 * PAGE, 12
 FULL, NARROW, WIDE = Pool("pages", 0, 24), Pool("pages", 24, 12), Pool("pages", 150, 16)
@@ -99,7 +99,7 @@ class Rig:
     def submit(self, step, runs):
         assert 0 < len(step.positions) <= USUAL_STEP_ROWS
         assert len(step.wanted) <= LOGIT_ROWS
-        assert len(step.positions) <= step_rows(self.spec, in_pipeline=True)
+        assert len(step.positions) <= largest_step(self.spec, in_pipeline=True)
         owners = {request.lease: request for request in self.scheduler.requests}
         for index, (pool, table) in enumerate(zip(self.spec.pools, step.tables, strict=True)):
             assert NO_ID <= table.min() <= table.max() < pool.size

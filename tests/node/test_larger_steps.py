@@ -1,11 +1,15 @@
 """Steps of more than the usual rows give the same answers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from dllama.engine.images import Images
 from dllama.node.devices import Devices
 from dllama.plan.borrowing import Needs
+from dllama.plan.choose import Plan, Planner
 from support.engines import (
     random_engine,
     random_prompt,
@@ -82,6 +86,45 @@ def test_a_mixture_on_many_threads(config):
 def test_a_tensor_split_counts_the_threads_of_all_nodes():
     with running_workers(1, "--accelerator", 0) as (worker,):
         assert_same_logits(WINDOWED, workers=(worker.address,), split="tensor")
+
+
+@pytest.mark.slow
+def test_a_node_keeps_its_shard_though_fewer_threads_are_left(monkeypatch):
+    def heir_or_equal(planner, split, shares, wished):
+        nodes = len(planner._nodes)
+        return wished if wished and nodes == 2 else Plan("tensor", (1 / nodes,) * nodes)
+
+    monkeypatch.setattr("dllama.plan.step_sizes._ROWS_A_THREAD", 342)
+    monkeypatch.setattr(Planner, "choose", heir_or_equal)
+    config = replace(SMALL, dim=192, heads=6, kv_heads=6, hidden=192, vocab=384)
+    config = replace(config, experts=4, active_experts=2).config()
+    with running_workers(2, "--accelerator", 0) as workers:
+        cluster = {"workers": tuple(worker.address for worker in workers), "min_workers": 1}
+        with random_engine(config, max_seq_len=2048, timeout=2, **cluster) as engine:
+            assert engine.runner.spec.step_rows == 1024
+            workers[1].process.kill()
+            run_together(engine, [request_for(engine, random_prompt(30), 2)])
+            assert len(engine.runner.holdings) == 2 and engine.runner.kept == {"root"}
+
+
+def test_a_card_that_shares_the_model_after_all_takes_usual_steps(card):
+    with random_engine(DENSE, max_seq_len=2048, accelerator="1/2") as engine:
+        assert engine.runner.spec.step_rows == 512
+
+
+def test_whole_images_make_no_larger_step_beside_a_reply():
+    tower = SimpleNamespace(both_ways=(0,), has_axes=False)
+    sight = SimpleNamespace(tower=tower, encode=lambda tile: np.ones((280, 64), np.float32))
+    with random_engine(MIXTURE, max_seq_len=2048, nthreads=2, kv_contexts=2) as engine:
+        engine.add(request_for(engine, random_prompt(5), 20))
+        engine.step()
+        steps = record_steps(engine)
+        requests = [request_for(engine, random_prompt(300, seed), 1) for seed in (1, 2, 3)]
+        for index, request in enumerate(requests):
+            image = SimpleNamespace(digest=bytes([index]))
+            request.images = Images([SimpleNamespace(start=5, stop=285, image=image)], sight)
+        run_together(engine, requests)
+    assert 280 < max(len(step.positions) for step in steps) <= 512
 
 
 def test_replies_wait_for_no_larger_step_and_prompts_share_a_window_pool():

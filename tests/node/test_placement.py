@@ -6,15 +6,17 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dllama.backends.program import Gpu
 from dllama.cli import main
+from dllama.cluster.messages import MAX_MESSAGE_BYTES
 from dllama.engine import draft_node, sight
 from dllama.engine.options import Options
 from dllama.engine.setup import model_spec
 from dllama.errors import DllamaError, UsageError
 from dllama.graph.shard import EMPTY
+from dllama.models.blocks.deep_stack_attention import DeepStackAttention
 from dllama.models.stack import build_shard
 from dllama.models.synthetic import SHAPES, random_checkpoint
 from dllama.node import automatic, machine, probe, prompt_probe
@@ -22,7 +24,7 @@ from dllama.node import devices as devices_module
 from dllama.node.devices import GPU_RESERVE, Devices
 from dllama.node.node import Holding
 from dllama.node.runner import ROOT
-from dllama.plan.borrowing import Needs, PromptRates, break_even
+from dllama.plan.borrowing import Needs, PromptRates, break_even, long_step_sizes
 from dllama.plan.choose import Plan, fit_context
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import cut_model
@@ -146,6 +148,7 @@ def test_a_card_with_the_whole_model_takes_the_largest_steps_that_it_has_room_fo
         assert step_rows(spec, max_gpu_memory=f"{(need + spare) >> 20}M") == rows
     assert step_rows(spec, max_gpu_memory="8G") == step_rows(spec, accelerator="1/2") == 512
     assert step_rows(spec, Plan("tensor", (0.5, 0.5))) == 512
+    assert step_rows(spec, max_gpu_memory="256M") == 512  # no room at all: the CPU has the model
     box.has(binding_bytes=128 << 20)  # 4,096 rows' outputs from 8 experts take 256 MiB
     assert step_rows(spec) == 1024
     box.has(kind="integrated")
@@ -161,6 +164,14 @@ def test_a_mixtures_steps_grow_with_the_threads_that_share_them(box):
     assert rows(16, split="pipeline", nodes=2) == rows(16, shape("8b")) == 512
     box.free = footprint(MIXTURE, MIXTURE.whole).memory + (50 << 20)
     assert rows(16) == 512
+
+
+def test_a_step_with_an_images_rows_fits_one_message():
+    config = replace(MIXTURE.config, dim=4096)
+    layers = tuple((DeepStackAttention(**asdict(a), depth=3), f) for a, f in config.layers)
+    plain, seeing = (replace(MIXTURE, config=c) for c in (config, replace(config, layers=layers)))
+    assert [long_step_sizes(spec, travels=True)[0] for spec in (plain, seeing)] == [4096, 1024]
+    assert 1024 * 4 * (4096 + seeing.config.given_width) < MAX_MESSAGE_BYTES
 
 
 def test_a_mixture_goes_through_a_pipeline_in_larger_chunks():

@@ -180,19 +180,26 @@ def test_a_long_prefill_goes_in_bounded_submissions(pair, dispatches, calls):
     assert calls["vkQueueSubmit"] > products / limit
 
 
-def test_a_prompts_next_step_is_written_while_the_last_one_runs(pair):
+def test_a_prompts_next_step_is_written_once_the_last_one_has_read_its_own(pair, monkeypatch):
     """The steps meet a larger pool, larger buffers, and rows that are read where they lie."""
     s, graph = decoder()
     programs, start, overlapped = pair(s, graph, work_limit=1 << 16), 0, []
+    runner, awaited = programs[0]._runner, []
+    wait, writer = runner._await, backend_module("step_data").StepWriter
+    write, written_after = writer.write, []
+    monkeypatch.setattr(runner, "_await", lambda *a: awaited.append(a[0]) or wait(*a))
+    monkeypatch.setattr(writer, "write", lambda *a: written_after.append(awaited[:]) or write(*a))
     for rows in (64, 64, 64, 16, 16, 128, 512, 512, 64):
         step, x = make_step({0: (start, rows)}), s.input(rows, 64)
         for program in programs:
             program.begin(step)
-            overlapped += [program._runner._in_flight > 0] if program is programs[0] else []
+            overlapped += [runner._in_flight > 0] if program is programs[0] else []
             program.submit(0, x)
+        awaited.clear()
         start += rows
     assert logits_error(programs, s, start, 1) < EXACT
     assert overlapped[:5] == [False, True, True, True, False]
+    assert written_after[1:5] == [[runner._first_fence]] * 3 + [[runner._fence]]
 
 
 @pytest.mark.parametrize("tier", TIERS)
