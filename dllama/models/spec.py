@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
@@ -82,6 +82,11 @@ class ModelSpec(Struct, frozen=True, dict=True):
     def whole(self) -> Shard:
         layers, vocab = Span(0, len(self.config.layers)), Span(0, self.config.head_rows)
         return Shard(layers, tuple(units.all for units in self.units), vocab, False)
+
+    @cached_property
+    def footprints(self) -> dict[tuple[Shard, bool], Any]:
+        """Those that a plan has worked out: each takes milliseconds, and a start asks for many."""
+        return {}
 
     @cached_property
     def amendments(self) -> dict[str, Amendment]:

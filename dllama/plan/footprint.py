@@ -51,10 +51,18 @@ def footprint(spec: ModelSpec, shard: Shard, node: Shard | None = None) -> Footp
     """`node` is the shard of which this is one device's part."""
     if shard.is_empty:
         return Footprint()
+    key = shard, len((node or shard).layers) < len(spec.config.layers)
+    known: dict[tuple[Shard, bool], Footprint] = spec.footprints
+    if key not in known:
+        known[key] = _measured(spec, *key)
+    return known[key]
+
+
+def _measured(spec: ModelSpec, shard: Shard, in_pipeline: bool) -> Footprint:
     graph = build_shard(spec, shard).graph
     graphs = [graph, build_host(spec, shard.shared_layers).graph] if shard.reduces else [graph]
     weights = sum(each.weight_bytes for each in graphs)
-    rows = largest_step(spec, len((node or shard).layers) < len(spec.config.layers))
+    rows = largest_step(spec, in_pipeline)
     on_host = 4 * _PLAIN_COPIES + VALUE_BYTES[spec.activations] * _PACKED_COPIES
     widest = max(spec.config.residual_width, *spec.config.sum_widths)
     floats = sum(map(row_floats, graphs if spec.config.streams else graphs[:1]))
