@@ -196,8 +196,8 @@ class Scheduler:
         if self._runner.spec.config.is_encoder:
             return _whole_texts(active)
         rows = {request: 0 for request in active if _unread(request) > 1}
-        spare = min(self._prompt_rows(active, replies), self._most_rows - replies)
         allowed = USUAL_STEP_ROWS if replies else self._runner.spec.step_rows
+        spare = min(self._prompt_rows(active, replies), min(self._most_rows, allowed) - replies)
         for most in (_LEAST_CHUNK, allowed):
             for request, given in rows.items():
                 rows[request] = min(_unread(request), most, given + spare)
@@ -206,7 +206,7 @@ class Scheduler:
 
     def _prompt_rows(self, active: list[Request], replies: int) -> int:
         if replies:
-            return min(self._rows_beside_replies, USUAL_STEP_ROWS - replies)
+            return self._rows_beside_replies
         if self._runner.stages == 1:
             return self._runner.spec.step_rows
         prompt = max(len(request.tokens) - (request.reused_tokens or 0) for request in active)

@@ -108,7 +108,7 @@ class Node:
             programs = borrower, lender, self._host
             self._borrowing = Borrowing(*programs, spec.pools, long_rows, demanded)
         held = {layer for _, s in seats for layer in range(s.layers.start, s.layers.stop)}
-        self._usual_rows = largest_step(spec, in_pipeline=len(held) < len(spec.config.layers))
+        self._most_rows = largest_step(spec, in_pipeline=len(held) < len(spec.config.layers))
         working = [part.program for part in self._parts if not part.shard.is_empty]
         self._loop = StepLoop(working, self._host, self._host_graph)
         phases = {index: Phase(all_reduce=each) for index, each in all_reduces.items()}
@@ -249,7 +249,7 @@ class Node:
 
     def _run_in_pieces(self, step: Step, x: Floats, peers: Peers | None) -> Floats | None:
         run = partial(self._run_usual, peers=peers)
-        return in_pieces(run, step, x, self._spec.pools, self._usual_rows)
+        return in_pieces(run, step, x, self._spec.pools, self._most_rows)
 
     def _run_long(self, step: Step, x: Floats) -> Floats | None:
         assert self._borrowing
