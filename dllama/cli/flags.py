@@ -83,7 +83,11 @@ def add_node_flags(parser: argparse.ArgumentParser) -> None:
     add("--assume-memory", metavar="SIZE", help="count on this much RAM, whatever looks free")
     add("--max-gpu-memory", metavar="SIZE", help="the most that each GPU may hold, as in 8G")
     add("--gpu-tier", type=word, choices=get_args(GpuTier), help="Vulkan's shaders (default: best)")
-    add("--gpu-prompts", metavar="N", help="from N tokens on, the GPU also runs weights in RAM")
+    add(
+        "--gpu-prompts",
+        metavar="auto|off|N",
+        help="from N tokens on, the GPU also runs weights in RAM",
+    )
     add("--key-file", metavar="FILE", help="the cluster's key (or DLLAMA_KEY): see `dllama keygen`")
     add(
         "--timeout", type=float, metavar="S", help="name a lost node within this time (default: 10)"

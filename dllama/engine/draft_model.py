@@ -32,7 +32,7 @@ class DraftModel:
     def __init__(self, name: str, target: Checkpoint, options: Options) -> None:
         tokenizer = options.tokenizer if name.lower().endswith(".m") else None
         alone = replace(options, workers=(), shares=None, tokenizer=tokenizer)
-        alone = replace(alone, lora=None, lora_scale=None)
+        alone = replace(alone, lora=None, lora_scale=None, gpu_prompts="off")  # it takes none
         checkpoint = open_model(name, alone)
         _check_vocabularies(checkpoint, target)
         self._runner = runner_source(checkpoint, alone).start()

@@ -17,7 +17,7 @@ from dllama.models.blocks.block import Units
 from dllama.models.bounds import Count, Positions
 from dllama.models.config import ModelConfig
 
-_LOGITS, _LEAST_LOGIT_ROWS = 16 << 20, 64
+_LOGITS, _LEAST_LOGIT_ROWS, _FEW_LOGIT_ROWS = 16 << 20, 64, 8
 _PAGES_A_SLOT, _LEAST_SLOTS, _MOST_SLOTS = 4, 8, 16  # for each context
 
 
@@ -37,12 +37,13 @@ class ModelSpec(Struct, frozen=True, dict=True):
     replies: Count = 1  # that a step may serve
     step_rows: Annotated[int, Meta(ge=USUAL_STEP_ROWS, le=MAX_LONG_ROWS)] = USUAL_STEP_ROWS
     long_rows: Annotated[int, Meta(ge=0, le=MAX_LONG_ROWS)] = 0  # the most in a long step
+    few_logits: bool = False  # memory is tight, so a text is scored in shorter steps
     yields_residuals: bool = False  # a step also returns what its head would read, for every row
     draft_layer: DraftShape | None = None  # which the root holds beside its shard
 
     def with_usual_steps(self) -> "ModelSpec":
-        """Only a plan can allow larger ones."""
-        return structs.replace(self, step_rows=USUAL_STEP_ROWS, long_rows=0)
+        """Only a plan can choose others."""
+        return structs.replace(self, step_rows=USUAL_STEP_ROWS, long_rows=0, few_logits=False)
 
     @cached_property
     def draft(self) -> "ModelSpec | None":
@@ -69,7 +70,8 @@ class ModelSpec(Struct, frozen=True, dict=True):
         """The most rows of a step whose logits may be wanted. With a head, a power of two."""
         if self.config.pooling:
             return self.most_rows
-        fitting = max(_LOGITS // self.config.vocab, _LEAST_LOGIT_ROWS)
+        usual = max(_LOGITS // self.config.vocab, _LEAST_LOGIT_ROWS)
+        fitting = _FEW_LOGIT_ROWS if self.few_logits else usual
         bits = max(fitting.bit_length() - 1, (self.replies - 1).bit_length())
         return min(1 << bits, USUAL_STEP_ROWS)
 

@@ -52,9 +52,12 @@ def remember_share(devices: Devices, spec: ModelSpec, setting: Setting) -> bool:
 
 def settle(devices: Devices, spec: ModelSpec, shard: Shard) -> Devices:
     """Fills in the open options: as `dllama tune` left them, or else from probes."""
-    settled = _Settler(devices, spec, shard).settled()
+    settler = _Settler(devices, spec, shard)
+    settled = settler.settled()
     if devices.is_automatic and devices.gpus and not shard.is_empty:
         log.info("--accelerator auto: %s.", _described(settled, spec, shard))
+    for remark in settler.remarks:
+        log.info("%s", remark)
     if rows := settled.long_rows:
         log.info(
             "The GPU runs prompts of %d tokens or more, %d at a time, with the weights in RAM too.",
@@ -83,6 +86,7 @@ class _Settler:
                 devices = devices.with_threads(tuned)
         self._devices, self._spec, self._shard = devices, spec, shard
         self._forced = devices.options.gpu_prompts
+        self.remarks: list[str] = []  # for the user, unless the node is only being timed
 
     def settled(self) -> Devices:
         devices = self._devices
@@ -113,7 +117,7 @@ class _Settler:
             )
         if devices.long_rows and (rates := self._prompt_rates):
             seconds = rates.upload * lent.weights / (devices.long_rows.stop - 1) + rates.gpu * read
-            return Speed(speed.decode, max(speed.prefill, read / seconds))
+            return replace(speed, long_prefill=read / seconds)
         return speed
 
     def _placed(self) -> Devices:
@@ -122,16 +126,35 @@ class _Settler:
         movable, spare = max(room.on_gpu(devices, cost), 1), room.host_room(devices) - cost.memory
         most = self._fitting(Placement(min(max(spare, 0) / movable, 1.0) if relief < 0 else 1.0))
         least = room.least_share(devices, spec, shard, most) if relief > 0 else 0.0
+        if least is None:
+            return self._squeezed(most)
         tuned = storage.recall("tuning", _share_key(devices, spec), float)
-        if tuned is not None and least <= tuned <= most and shard == spec.whole:
-            return devices.placed(Placement(self._fitting(Placement(tuned))))
+        if tuned is not None and not (least <= tuned <= most and shard == spec.whole):
+            tuned = None
         try:
-            share = most if least == most else max(fastest_share(self._seconds, most), least)
+            share = tuned
+            if share is None:
+                share = most if least == most else max(fastest_share(self._seconds, most), least)
             share = self._fitting(Placement(share))
-            judged = self._judged(share) if most and share < 1 else None
+            # Tuning knows only shares of every block, which may be a poor use of a small GPU.
+            is_final = share == 1 or not most or (tuned is not None and most == 1)
+            judged = None if is_final else self._judged(share)
         except DllamaError as error:
             raise (error if least else _ProbeFailed(error)) from None
-        return judged or devices.placed(Placement(share))
+        placed = judged or devices.placed(Placement(share))
+        if tuned is not None and placed.options.fraction == share:
+            self.remarks.append("That share is the one that `dllama tune` found.")
+        return placed
+
+    def _squeezed(self, most: float) -> Devices:
+        """No share of every block fits, but one of experts may: it repeats no cache."""
+        if most and (judged := self._judged(most)):
+            return judged
+        missing = room.host_excess(self._devices.placed(Placement(most)), self._spec, self._shard)
+        raise UsageError(
+            f"the model does not fit in memory: with the GPUs full, {format_size(missing)} are "
+            "short; use smaller weights or a smaller --max-seq-len (--assume-memory overrides this)"
+        )
 
     def _fitting(self, wanted: Placement, kept: int = 0) -> float:
         return room.fitting_share(self._devices, self._spec, self._shard, wanted, kept)
@@ -182,7 +205,7 @@ class _Settler:
                 raise UsageError(f"--gpu-prompts {forced} cannot be met: {self._obstacle(most)}")
             return Span(forced, most + 1)
         if not most:
-            log.info("Prompts run where their weights live: %s.", self._obstacle(most))
+            self.remarks.append(f"Prompts run where their weights live: {self._obstacle(most)}.")
         if not (most and (rates := self._prompt_rates)):
             return EMPTY
         # A pipeline's stages work on usual steps at once, and on one long step in turn.

@@ -20,7 +20,7 @@ from dllama.node import machine
 from dllama.node.node import Holding, Node, Seat
 from dllama.plan.cut import cut_for_devices
 from dllama.plan.footprint import overhead
-from dllama.plan.options import DeviceOptions, GpuDriver
+from dllama.plan.options import DeviceOptions, GpuDriver, format_size
 from dllama.plan.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,11 @@ class Devices:
     @classmethod
     def find(cls, options: DeviceOptions) -> "Devices":
         """Refuses an explicit request that cannot be met."""
+        if (cap := options.max_gpu_memory) is not None and cap <= GPU_RESERVE:
+            raise UsageError(
+                f"--max-gpu-memory {format_size(cap)} leaves nothing beside the driver's "
+                f"{format_size(GPU_RESERVE)}; write it as 8G, or use --accelerator 0"
+            )
         found = cls._find(options)
         if options.gpu_prompts and (obstacle := found._borrowing_obstacle()):
             raise UsageError(f"--gpu-prompts {options.gpu_prompts} cannot be met: {obstacle}")

@@ -70,6 +70,7 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
     options, automatic, relief = devices.options, devices.is_automatic, host_relief(devices)
     memory = fast_memory = free = host_room(devices)
     rooms, whole = gpu_rooms(devices), footprint(spec, spec.whole)
+    by_gpu: dict[int, int] = {}  # what the node could hold -> the room of the GPU that stops it
     if automatic and options.driver == "vulkan":
         each = overhead(spec, spec.whole)
         shared = free + whole.scratch - each + sum(max(int(_FILL * r) - each, 0) for r in rooms)
@@ -84,12 +85,13 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         places = [(room, need) for room, need in zip(rooms, needs, strict=True) if need]
         # What is left to the host shrinks with the context; of the rest, only Vulkan's does.
         if options.driver != "vulkan":
-            over = [whole.weights * room // need for room, need in places if need > room]
-            memory = min(over, default=free + relief * sum(needs))
+            by_gpu = {whole.weights * room // need: room for room, need in places if need > room}
+            memory = min(by_gpu, default=free + relief * sum(needs))
         elif relief or options.max_gpu_memory is not None:
+            by_gpu = {room * whole.memory // need: room for room, need in places}
             on_host = devices.shards(spec, spec.whole)[0] if relief else spec.whole
-            places.append((free, footprint(spec, on_host, spec.whole).memory))
-            memory = min(room * whole.memory // need for room, need in places if need)
+            left = footprint(spec, on_host, spec.whole).memory
+            memory = min([*by_gpu, *([free * whole.memory // left] if left else [])])
         fast_memory = memory = max(memory, 0)
     if options.max_memory is not None:
         memory = min(memory, max(options.max_memory - machine.resident_memory(), 0))
@@ -100,6 +102,8 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         devices.may_borrow(spec),
         cpu_threads=0 if devices.gpus else devices.threads,
         gpu_binding=devices.gpus[0].binding_bytes if devices.fills_one_card and rooms[0] else 0,
+        must_borrow=bool(options.gpu_prompts) and devices.may_borrow(spec),
+        gpu_limit=by_gpu.get(memory),
     )
 
 
@@ -137,15 +141,10 @@ def fitting_share(
     return _nearest(fits, wanted.share, 0.0)
 
 
-def least_share(devices: Devices, spec: ModelSpec, shard: Shard, most: float) -> float:
+def least_share(devices: Devices, spec: ModelSpec, shard: Shard, most: float) -> float | None:
     """The smallest whose real cut leaves the host no more than it can hold."""
 
-    def excess(share: float) -> int:
-        return host_excess(devices.placed(Placement(share)), spec, shard)
+    def fits(share: float) -> bool:
+        return host_excess(devices.placed(Placement(share)), spec, shard) <= 0
 
-    if excess(0.0) > 0 and (missing := excess(most)) > 0:
-        raise UsageError(
-            f"the model does not fit in memory: with the GPUs full, {format_size(missing)} are "
-            "short; use smaller weights or a smaller --max-seq-len (--assume-memory overrides this)"
-        )
-    return _nearest(lambda share: excess(share) <= 0, 0.0, most)
+    return _nearest(fits, 0.0, most) if fits(0.0) or fits(most) else None

@@ -29,6 +29,11 @@ _CAUTION = 1.25  # a node of a third the speed gets a quarter of the other's sha
 _GROUPS_CUT = 4  # groups of nodes whose plans are compared by their real cuts
 _REPAIRS, _LEAST_REPAIR = 12, 0.001  # of a plan whose cut overfills a node
 _USEFUL_CONTEXT, _SMALLEST_CONTEXT = 4096, 256
+_MEMORY_CURE = (
+    "add a worker, or use smaller weights or a smaller --max-seq-len "
+    "(--assume-memory overrides the estimate of free RAM)"
+)
+_GPU_CURE = "use --accelerator auto, or a smaller share for the GPU"
 
 
 class Plan(Struct, frozen=True):
@@ -49,7 +54,14 @@ def _shortfalls(spec: ModelSpec, shards: Sequence[Shard], limits: Sequence[int])
 
 
 def _reductions(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
-    """The spec, and then ever smaller pools: for fewer sequences, then for shorter ones."""
+    """Logits give way before any pool does: only scoring needs many rows of them."""
+    for reduced in _smaller_pools(spec, shortest):
+        yield reduced
+        yield replace(reduced, few_logits=True)
+
+
+def _smaller_pools(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
+    """The spec, and then pools for fewer sequences, then for shorter ones."""
     for sequences in range(spec.sequences, 1, -1):
         yield replace(spec, sequences=sequences)
     context = spec.context
@@ -62,7 +74,7 @@ def _reductions(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
 def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:
     """What a plan is made for. A larger KV cache is kept only if that plan has room for it."""
     context = spec.context if fixed else min(spec.context, _USEFUL_CONTEXT)
-    return replace(spec.with_usual_steps(), sequences=1, context=context)
+    return replace(spec.with_usual_steps(), sequences=1, context=context, few_logits=True)
 
 
 def _with_larger_steps(
@@ -123,17 +135,27 @@ def fit_context(
             if not any(shortfalls):
                 larger = _with_larger_steps(reduced, shards, capacities, loaded_rows)
                 return _with_long_steps(larger, shards, capacities, limits)
-    short = ", ".join(
-        f"{name} is {format_size(missing)} short"
-        for name, missing in zip(names, shortfalls, strict=True)
-        if missing
-    )
-    if draft := draft_footprint(reduced).memory:
-        short += f" (the draft layer that --speculate loads takes {format_size(draft)})"
-    raise UsageError(
-        f"the model does not fit in memory with a context of {reduced.context}: {short}; "
-        "add a worker, or use smaller weights or a smaller --max-seq-len "
-        "(--assume-memory overrides the estimate of free RAM)"
+    raise _refusal(reduced, names, capacities, shortfalls)
+
+
+def _refusal(
+    spec: ModelSpec, names: Sequence[str], capacities: Sequence[Capacity], shortfalls: Sequence[int]
+) -> UsageError:
+    causes, cures = [], []
+    for name, capacity, missing in zip(names, capacities, shortfalls, strict=True):
+        if missing and capacity.gpu_limit is not None:
+            room = format_size(capacity.gpu_limit)
+            causes.append(f"{name} gives its GPU more than the {room} that it has room for")
+            cures.append(_GPU_CURE)
+        elif missing:
+            causes.append(f"{name} is {format_size(missing)} short")
+            cures.append(_MEMORY_CURE)
+    cause = ", ".join(causes)
+    if draft := draft_footprint(spec).memory:
+        cause += f" (the draft layer that --speculate loads takes {format_size(draft)})"
+    return UsageError(
+        f"the model does not fit in memory with a context of {spec.context}: {cause}; "
+        + "; ".join(dict.fromkeys(cures))
     )
 
 
@@ -169,7 +191,7 @@ class Planner:
         self, split: Split | None, shares: tuple[float, ...] | None, remembered: Plan | None
     ) -> Plan:
         """The quickest plan that fits. If none does, the nearest, for `fit_context` to judge."""
-        splits: list[Split] = [split] if split else ["tensor", "pipeline"]
+        splits: list[Split] = [split] if split else self._possible_splits(shares)
         if shares:
             plans = [plan for kind in splits if self._fits(plan := Plan(kind, shares))]
         else:
@@ -178,10 +200,17 @@ class Planner:
             nearest = [Plan(kind, shares or self._by_room(kind)) for kind in splits]
             return min(nearest, key=lambda plan: sum(self._shortfalls(plan)))
         best = min(self._worth_running(plans), key=self._seconds)
-        if remembered and self._is_whole(remembered) and self._fits(remembered):
+        possible = remembered and remembered.split in splits and self._is_whole(remembered)
+        if remembered and possible and self._fits(remembered):
             close = self._seconds(remembered) < self._seconds(best) * _REPLACEMENT_GAIN
             return remembered if close else best
         return best
+
+    def _possible_splits(self, shares: Sequence[float] | None) -> list[Split]:
+        """Only a node that has its layers to itself can run long steps."""
+        used = (node for node in self._nodes if not shares or shares[node])
+        must_borrow = any(self._survey.capacities[node].must_borrow for node in used)
+        return ["pipeline"] if must_borrow else ["tensor", "pipeline"]
 
     def _worth_running(self, plans: Sequence[Plan]) -> Sequence[Plan]:
         alone = min((p for p in plans if max(p.shares) == 1), key=self._seconds, default=None)
@@ -264,9 +293,8 @@ class Planner:
         decode = _levelled({node: speeds[node].decode for node in nodes})
         prefill = _levelled({node: speeds[node].prefill for node in nodes})
         both = {node: math.sqrt(decode[node] * prefill[node]) for node in nodes}
-        with_head = prefill | {
-            max(nodes): prefill[max(nodes)] + self._head_weight * sum(prefill.values())
-        }
+        with_head = _levelled({node: speeds[node].best_prefill for node in nodes})
+        with_head[max(nodes)] += self._head_weight * sum(with_head.values())
         # A pipeline decodes quickest with its fastest nodes full.
         fastest_first = {
             node: (speed / max(decode.values())) ** 8 for node, speed in decode.items()

@@ -57,13 +57,16 @@ class Predictor:
     def predict(self, split: Split, reads: Reads) -> Prediction:
         config, speeds, used = self._spec.config, self._survey.speeds, list(reads)
         decodes = [[part / speeds[node].decode for part in reads[node]] for node in used]
-        # A prompt skips the head.
-        prefill = max(sum(reads[node][:-1]) / speeds[node].prefill for node in used)
+        layers = {node: sum(reads[node][:-1]) for node in used}  # a prompt skips the head
+        prefill = max(layers[node] / speeds[node].prefill for node in used)
         delay, bandwidth = self._worst_link(frozenset([0, *used]))
         if split == "pipeline" or len(used) == 1:
             hops, residual_seconds = len({0, *used}), 4 * config.residual_width / bandwidth
             steps = _PROMPT_TOKENS / pipeline_chunk(self._spec, _PROMPT_TOKENS, len(used))
             prefill = max(prefill, residual_seconds) * (1 + (len(used) - 1) / steps)
+            # The stages take a long step in turn.
+            in_turn = sum(layers[node] / speeds[node].best_prefill for node in used)
+            prefill = min(prefill, in_turn + (hops - 1) * residual_seconds)
             hop = _ALL_REDUCE_SECONDS + delay + residual_seconds if hops > 1 else 0.0
             return Prediction(1 / (sum(map(sum, decodes)) + hops * hop), 1 / prefill)
 

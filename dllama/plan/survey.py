@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dllama.models.bounds import Positive
 
@@ -13,6 +14,11 @@ class Speed(Struct, frozen=True):
 
     decode: Positive
     prefill: Positive
+    long_prefill: Annotated[float, Meta(ge=0)] = 0  # in long steps, which no tensor split can run
+
+    @property
+    def best_prefill(self) -> float:
+        return max(self.prefill, self.long_prefill)
 
 
 class Link(Struct, frozen=True):
@@ -27,6 +33,8 @@ class Capacity(Struct, frozen=True):
     borrows: bool = False  # its GPU may run long steps with weights that live in RAM
     cpu_threads: int = 0  # if it uses no GPU
     gpu_binding: int = 0  # the bytes of a step's largest buffer, if one card takes all that fits
+    must_borrow: bool = False  # its user demands long steps
+    gpu_limit: int | None = None  # a GPU's room, if the share that it was given limits `memory`
 
 
 @dataclass(frozen=True)

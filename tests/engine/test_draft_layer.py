@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from dllama.cli import main
 from dllama.engine.llm import LLM
@@ -181,7 +182,8 @@ def test_its_memory_is_planned(monkeypatch):
     monkeypatch.setattr("dllama.node.automatic.capacity", lambda *_: Capacity(room, room))
     room = needed
     assert fitted_alone(spec, devices, fixed_context=True)[0] == spec
-    room = needed - 1
+    least = replace(spec, few_logits=True)
+    room = footprint(least, least.whole).memory + draft_footprint(least).memory - 1
     with pytest.raises(UsageError, match="the draft layer that --speculate loads takes"):
         fitted_alone(spec, devices, fixed_context=True)
 

@@ -10,7 +10,18 @@ import pytest
 from dllama.engine.sampling import Sampler, Sampling
 from dllama.errors import ContextFull, DllamaError, RequestFailed, UsageError, WorkerLost
 from dllama.node.stored_rows import StoredRows
-from support.engines import random_prompt, record_steps, request_for, run_together, tiny_engine
+from dllama.plan.footprint import footprint
+from dllama.plan.survey import Capacity
+from support.engines import (
+    random_engine,
+    random_prompt,
+    record_steps,
+    request_for,
+    run_together,
+    tiny_engine,
+)
+from support.graphs import worst_row_error
+from support.shapes import SMALL
 from support.tiny_models import LATER_NAMES, slow
 from support.variants_vulkan import require_vulkan
 from support.workers import running_workers
@@ -219,3 +230,18 @@ def test_ctrl_c_waits_for_the_step_and_leaves_the_engine_usable():
         assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
         engine.runner.submit = submit
         assert len(list(engine.tokens(request_for(engine, [5], 9)))) == 9
+
+
+def test_tight_memory_scores_a_text_in_shorter_steps_and_keeps_the_context(monkeypatch):
+    def scored():
+        with random_engine(SMALL.config(), parallel=1) as engine:
+            steps = record_steps(engine)
+            logits = np.concatenate(list(engine.score(random_prompt(20), 0)))
+            return engine.runner.spec, [len(step.wanted) for step in steps], logits
+
+    spec, wanted, expected = scored()
+    room = footprint(spec, spec.whole).memory - 1
+    monkeypatch.setattr("dllama.node.automatic.capacity", lambda *_: Capacity(room, room))
+    tight, fewer, found = scored()
+    assert (wanted, fewer, tight.context) == ([20], [8, 8, 4], spec.context)
+    assert worst_row_error(found, expected) < 1e-4

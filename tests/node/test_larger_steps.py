@@ -11,6 +11,7 @@ from dllama.node.devices import Devices
 from dllama.plan.borrowing import Needs
 from dllama.plan.choose import Plan, Planner
 from support.engines import (
+    last_logits,
     random_engine,
     random_prompt,
     record_steps,
@@ -18,11 +19,10 @@ from support.engines import (
     run_together,
 )
 from support.graphs import worst_row_error
-from support.shapes import LLAMA, RECURRENT
+from support.shapes import RECURRENT, SMALL
 from support.variants_vulkan import assert_nothing_invalid, require_vulkan
 from support.workers import running_workers
 
-SMALL = replace(LLAMA, dim=64, heads=4, hidden=64, vocab=320, layers=2, context=2048)
 MIXTURE, DENSE = replace(SMALL, experts=4, active_experts=2).config(), SMALL.config()
 WINDOWED = replace(MIXTURE, layers=tuple((replace(a, window=70), f) for a, f in MIXTURE.layers))
 SLOTTED = replace(RECURRENT["rwkv7"], context=2048)
@@ -57,13 +57,12 @@ def beside_one_thread(config, ask, **options):
     return *answers, [len(step.positions) for step in steps]
 
 
-def last_logits(engine):
-    tokens = [token % engine.runner.spec.choosable for token in random_prompt(1600)]
-    return np.concatenate(list(engine.score(tokens, 1598)))
+def after_a_long_prompt(engine):
+    return last_logits(engine, random_prompt(1600))
 
 
 def assert_same_logits(config, **options):
-    expected, found, steps = beside_one_thread(config, last_logits, **options)
+    expected, found, steps = beside_one_thread(config, after_a_long_prompt, **options)
     assert steps == [1024, 576] and worst_row_error(found, expected) < 1e-4
 
 
@@ -140,7 +139,7 @@ def test_replies_wait_for_no_larger_step_and_prompts_share_a_window_pool():
 
 def test_the_plan_counts_what_a_card_takes(card):
     with random_engine(MIXTURE, max_seq_len=2048, **card) as engine:
-        last_logits(engine)
+        after_a_long_prompt(engine)
         spec, program = engine.runner.spec, engine.runner.node._parts[0].program
         taken = sum(b.size for b in program._memory._scratch.values() if not b.on_host)
     assert taken <= Needs.of(spec, spec.whole).buffers(1024) <= 3 * taken

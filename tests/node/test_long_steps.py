@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -17,6 +16,7 @@ from dllama.plan.borrowing import Needs, PromptRates
 from dllama.plan.options import DeviceOptions
 from dllama.plan.placement import Placement
 from support.engines import (
+    last_logits,
     random_engine,
     random_prompt,
     record_steps,
@@ -25,12 +25,11 @@ from support.engines import (
     tiny_engine,
 )
 from support.graphs import worst_row_error
-from support.shapes import LLAMA
+from support.shapes import SMALL
 from support.tiny_models import LATER_FOLDERS, ONE_OF_EACH, slow
 from support.variants_vulkan import assert_nothing_invalid, backend_module, require_vulkan
 from support.workers import running_workers
 
-SMALL = replace(LLAMA, dim=64, heads=4, hidden=64, vocab=320, layers=2, context=2048)
 MIXTURE = replace(SMALL, experts=4, active_experts=2)
 CPU_MOE = {"accelerator": None, "cpu_moe": True}
 
@@ -49,14 +48,10 @@ def borrowed(monkeypatch):
     assert_nothing_invalid()
 
 
-def last_logits(engine, tokens):
-    return np.concatenate(list(engine.score(tokens, len(tokens) - 2)))
-
-
 def compare(open_engine, length, **options):
     tokens = random_prompt(length)
     with open_engine() as engine:
-        expected = last_logits(engine, tokens := [t % engine.runner.spec.choosable for t in tokens])
+        expected = last_logits(engine, tokens)
     with open_engine(**{"gpu_prompts": 16} | options) as engine:
         steps = record_steps(engine)
         assert worst_row_error(last_logits(engine, tokens), expected) < 1e-4
@@ -139,7 +134,7 @@ def test_the_gpu_attends_with_a_cache_that_the_cpu_keeps(borrowed, monkeypatch, 
     monkeypatch.setattr("dllama.plan.borrowing._STEP_SIZES", (150,))
     for options in ({}, {"accelerator": None, "gpu_layers": 1, "gpu_prompts": 16}):
         with random_engine(config, max_seq_len=256, kv_type=kv_type, **options) as engine:
-            found.append(last_logits(engine, [token % 320 for token in tokens]))
+            found.append(last_logits(engine, tokens))
             kinds = {type(op).__name__ for op in engine.runner.node._parts[0].graph.ops}
     assert borrowed == [150, 80] and "BorrowedAttend" in kinds and "OnCpu" not in kinds
     assert worst_row_error(*found) < {"f32": 1e-4, "f16": 1e-3, "q80": 1e-2}[kv_type]

@@ -19,9 +19,9 @@ from dllama.graph.shard import EMPTY
 from dllama.models.blocks.deep_stack_attention import DeepStackAttention
 from dllama.models.stack import build_shard
 from dllama.models.synthetic import SHAPES, random_checkpoint
-from dllama.node import automatic, machine, probe, prompt_probe
+from dllama.node import automatic, machine, probe, prompt_probe, room
 from dllama.node import devices as devices_module
-from dllama.node.devices import GPU_RESERVE, Devices
+from dllama.node.devices import GPU_RESERVE, Devices, Setting
 from dllama.node.node import Holding
 from dllama.node.runner import ROOT
 from dllama.plan.borrowing import Needs, PromptRates, break_even, long_step_sizes
@@ -148,7 +148,7 @@ def test_a_card_with_the_whole_model_takes_the_largest_steps_that_it_has_room_fo
         assert step_rows(spec, max_gpu_memory=f"{(need + spare) >> 20}M") == rows
     assert step_rows(spec, max_gpu_memory="8G") == step_rows(spec, accelerator="1/2") == 512
     assert step_rows(spec, Plan("tensor", (0.5, 0.5))) == 512
-    assert step_rows(spec, max_gpu_memory="256M") == 512  # no room at all: the CPU has the model
+    assert step_rows(spec, max_gpu_memory="400M") == 512  # too little: the CPU has the model
     box.has(binding_bytes=128 << 20)  # 4,096 rows' outputs from 8 experts take 256 MiB
     assert step_rows(spec) == 1024
     box.has(kind="integrated")
@@ -237,13 +237,55 @@ def test_a_gpu_that_fails_at_borrowing_still_holds_its_part(box, caplog):
 def test_a_pipeline_of_nodes_that_each_hold_half(box):
     box.free, devices = 7 * GIB, find(max_gpu_memory="8G")
     offer, halves = automatic.capacity(devices, MIXTURE), Plan("pipeline", (0.5, 0.5))
-    assert automatic.node_speed(devices, MIXTURE).prefill > 1000e9  # the CPU alone: 300e9
+    speed = automatic.node_speed(devices, MIXTURE)
+    assert speed.long_prefill > 1000e9 and speed.prefill == pytest.approx(300e9)
     spec = fit_context(MIXTURE, halves, [offer] * 2, ["a", "b"], False)
     for shard in cut_model(spec, halves.split, halves.shares):
         settled = automatic.settle(devices, spec, shard)
         assert settled.options.cpu_moe and settled.long_rows
         assert footprint(spec, settled.shards(spec, shard)[0], shard).memory <= box.free
     assert not fit_context(spec, Plan("tensor", (0.5, 0.5)), [offer] * 2, "ab", False).long_rows
+
+
+def test_only_a_node_that_is_told_to_borrow_insists_on_it(box):
+    offers = [automatic.capacity(find(cpu_moe=True, gpu_prompts=n), MIXTURE) for n in (32, "auto")]
+    assert [offer.must_borrow for offer in offers] == [True, False]
+
+
+def test_timing_a_node_says_nothing_of_a_placement_that_it_may_never_get(box, caplog):
+    flags = {"cpu_moe": True, "max_gpu_memory": "2G"}
+    with caplog.at_level(logging.INFO):
+        automatic.node_speed(find(**flags), MIXTURE)
+        assert not caplog.text
+        start(MIXTURE, **flags)
+    assert caplog.text.count("Prompts run where their weights live") == 1
+
+
+def test_a_latent_cache_that_two_devices_cannot_both_hold_stays_on_the_gpu(box):
+    spec, contexts = shape("glm-4.7-flash", 32768), []
+    for free in (10.5, 11, 11.5):
+        box.free, devices = int(free * GIB), find(max_gpu_memory="8G")
+        fitted = fit_context(spec, ALONE, [automatic.capacity(devices, spec)], ["here"], False)
+        settled = automatic.settle(devices, fitted, fitted.whole)
+        assert settled.options.cpu_moe and room.host_excess(settled, fitted, fitted.whole) <= 0
+        contexts.append(fitted.context)
+    assert contexts == sorted(contexts) and contexts[-1] == 32768
+
+
+def test_a_tuned_share_does_not_keep_a_small_gpu_from_a_better_placement(box, caplog):
+    untuned, _ = start(MIXTURE, max_gpu_memory="8G")
+    automatic.remember_share(find(), MIXTURE, Setting(untuned.threads, 0.375))
+    with caplog.at_level(logging.INFO):
+        assert start(MIXTURE, max_gpu_memory="8G")[0] == untuned and "tune" not in caplog.text
+        assert start(MIXTURE)[0].options.fraction == 0.375 and "`dllama tune`" in caplog.text
+
+
+def test_a_refusal_blames_the_gpu_only_if_that_is_what_is_too_small(box):
+    with pytest.raises(UsageError, match=r"GPU more than the 640.0 MiB .*; use --accelerator auto"):
+        start(MIXTURE, cpu_moe=True, max_gpu_memory="1G")
+    box.free = 8 * GIB
+    with pytest.raises(UsageError, match=r"here is .* GiB short; add a worker"):
+        start(MIXTURE, cpu_moe=True, max_gpu_memory="8G")
 
 
 def test_a_window_gets_pages_for_a_long_step_only_if_a_gpu_may_borrow(box):
@@ -272,6 +314,7 @@ def test_the_cap_shortens_an_open_context_and_refuses_a_share(box, kind):
         ({"gpu_tier": "matrix"}, "card cannot run --gpu-tier matrix; it has dot, portable"),
         ({"gpu_tier": "dot", "gpu_driver": "hip"}, "--gpu-tier dot needs --gpu-driver vulkan"),
         ({"max_gpu_memory": "lots"}, "--max-gpu-memory lots is not a size"),
+        ({"max_gpu_memory": "8"}, "--max-gpu-memory .* leaves nothing beside the driver's 384"),
         ({"gpu_prompts": "1"}, "--gpu-prompts 1 must be auto, off, or from 2 to 4096"),
         ({"gpu_prompts": 64, "accelerator": 0}, "it needs one GPU, and none would be used"),
         ({"gpu_prompts": 64}, "the driver of card cannot map the weights in RAM"),

@@ -126,7 +126,8 @@ def test_a_remembered_plan_that_no_longer_fits_or_is_damaged_gives_way():
 
 def test_a_model_that_cannot_fit_is_refused_with_the_shortfall():
     plan, rooms = choose([1, 1], [2, 1]), [Capacity(2 * GB, 2 * GB), Capacity(GB, GB)]
-    needs = [footprint(SPEC, shard).memory for shard in cut_model(SPEC, plan.split, plan.shares)]
+    least = replace(SPEC, few_logits=True)
+    needs = [footprint(least, shard).memory for shard in cut_model(SPEC, plan.split, plan.shares)]
     with pytest.raises(UsageError, match="does not fit") as refusal:
         fit_context(SPEC, plan, rooms, ["root", "pi"], fixed=True)
     assert f"root is {format_size(needs[0] - 2 * GB)} short" in str(refusal.value)
@@ -145,6 +146,40 @@ def test_sequences_give_way_before_the_context_does():
         (2, 4096),
         (1, 2048),
     ]
+
+
+def test_logits_give_way_before_a_sequence_does():
+    wanted, alone = replace(SPEC, sequences=2), Plan("tensor", (1.0,))
+    need = footprint(wanted, wanted.whole).memory
+    roomy, tight = (
+        fit_context(wanted, alone, [Capacity(room, room)], ["root"], True)
+        for room in (need, need - (50 << 20))
+    )
+    assert roomy == wanted and roomy.logit_rows == 128
+    assert (tight.sequences, tight.context, tight.logit_rows) == (2, 4096, 8)
+
+
+def pair_with(speed, **offered):
+    """Two nodes that only together hold the model."""
+    capacities = [Capacity(3 * GB, 3 * GB), Capacity(3 * GB, 3 * GB, **offered)]
+    return Planner(SPEC, Survey(capacities, [speed] * 2, [0, 0], {(0, 1): CABLE}))
+
+
+def test_long_steps_count_for_a_pipeline_and_never_for_a_tensor_split():
+    plain, borrowing = pair_with(Speed(21e9, 100e9)), pair_with(Speed(21e9, 100e9, 4000e9))
+    tensor, pipeline = (Plan(split, (0.5, 0.5)) for split in ("tensor", "pipeline"))
+    assert plain.predict(tensor) == borrowing.predict(tensor)
+    layers = WHOLE.read_per_token - SPEC.config.vocab * SPEC.config.dim * 18 / 32
+    in_turn = layers / 4000e9 + 4 * SPEC.config.dim / CABLE.bandwidth
+    assert borrowing.predict(pipeline).prefill_tps == pytest.approx(1 / in_turn, rel=0.01)
+    assert [p.choose(None, None, None).split for p in (plain, borrowing)] == ["tensor", "pipeline"]
+
+
+def test_a_node_that_must_borrow_rules_out_a_tensor_split_that_nobody_asked_for():
+    planner, halves = pair_with(Speed(21e9, 100e9), must_borrow=True), (0.5, 0.5)
+    for shares, remembered in ((None, None), (halves, None), (None, Plan("tensor", halves))):
+        assert planner.choose(None, shares, remembered).split == "pipeline"
+    assert planner.choose("tensor", halves, None).split == "tensor"
 
 
 @pytest.mark.slow

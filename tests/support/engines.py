@@ -3,6 +3,8 @@
 import random
 from contextlib import closing
 
+import numpy as np
+
 from dllama.engine.engine import Engine
 from dllama.engine.options import Options, checked
 from dllama.engine.sampling import Sampling
@@ -27,6 +29,12 @@ def random_engine(config, **changes):
 def random_prompt(length, seed=0):
     rng = random.Random(seed)
     return [rng.randrange(3, 300) for _ in range(length)]
+
+
+def last_logits(engine, tokens):
+    """Of the last two rows."""
+    known = [token % engine.runner.spec.choosable for token in tokens]
+    return np.concatenate(list(engine.score(known, len(known) - 2)))
 
 
 def request_for(engine, prompt, count, **sampling):

@@ -26,6 +26,7 @@ LLAMA = Decoder(
     context=1024,
     rope=RopeConfig(dims=16),
 )
+SMALL = replace(LLAMA, dim=64, heads=4, hidden=64, vocab=320, layers=2, context=2048)
 _RWKV7 = Rwkv7TimeMix(head_size=16, decay_rank=8, rate_rank=12, gate_rank=32, value_rank=8)
 
 
