@@ -94,7 +94,7 @@ class Decider:
         offers = offers or self._surveyor.offers(mesh, least)
         shards, asked = cut_model(most, plan.split, plan.shares), self._options
         capacities = [offer.capacity for offer in offers]
-        spec = fit_context(most, plan, capacities, names, fixed, self._loaded_rows(names, shards))
+        spec = fit_context(most, plan, capacities, names, fixed, self._still_loaded(names, shards))
         overrules = bool(asked.split or asked.shares) and not (wish.split or wish.shares)
         return Decision(names, offers, plan, spec, shards, survey, overrules)
 
@@ -105,12 +105,12 @@ class Decider:
         self._known.update(decision.names)
         self._last = decision
 
-    def _loaded_rows(self, names: Sequence[str], shards: Sequence[Shard]) -> int:
-        """Of the last plan's steps, if a node could keep its shard."""
+    def _still_loaded(self, names: Sequence[str], shards: Sequence[Shard]) -> ModelSpec | None:
+        """The last plan's, if a node could keep its shard."""
         if (last := self._last) is None:
-            return 0
+            return None
         same = set(zip(names, shards, strict=True)) & set(zip(last.names, last.shards, strict=True))
-        return last.spec.step_rows if any(not shard.is_empty for _, shard in same) else 0
+        return last.spec if any(not shard.is_empty for _, shard in same) else None
 
     def _wishes(self, names: list[str]) -> Iterator[_Wish]:
         """The user's; then any plan that spares the nodes with a share of 0; then any at all."""

@@ -68,10 +68,11 @@ class Devices:
     @classmethod
     def find(cls, options: DeviceOptions) -> "Devices":
         """Refuses an explicit request that cannot be met."""
-        if (cap := options.max_gpu_memory) is not None and cap <= GPU_RESERVE:
+        cap = options.max_gpu_memory
+        if cap is not None and cap <= GPU_RESERVE and options.fraction != 0:
             raise UsageError(
-                f"--max-gpu-memory {format_size(cap)} leaves nothing beside the driver's "
-                f"{format_size(GPU_RESERVE)}; write it as 8G, or use --accelerator 0"
+                f"--max-gpu-memory must be over the driver's {format_size(GPU_RESERVE)}, "
+                "as in 8G; for no GPU, use --accelerator 0"
             )
         found = cls._find(options)
         if options.gpu_prompts and (obstacle := found._borrowing_obstacle()):

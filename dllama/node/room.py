@@ -12,7 +12,7 @@ from dllama.node.node import Holding
 from dllama.plan.footprint import Footprint, footprint, overhead
 from dllama.plan.options import format_size
 from dllama.plan.placement import Placement
-from dllama.plan.survey import Capacity
+from dllama.plan.survey import Capacity, Store
 
 _FILL = 0.9  # of a GPU that shares a model: a cut moves in steps, and repeats some heads
 _HALVINGS = 9
@@ -70,7 +70,7 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
     options, automatic, relief = devices.options, devices.is_automatic, host_relief(devices)
     memory = fast_memory = free = host_room(devices)
     rooms, whole = gpu_rooms(devices), footprint(spec, spec.whole)
-    by_gpu: dict[int, int] = {}  # what the node could hold -> the room of the GPU that stops it
+    stores = _stores(devices, spec, free) if devices.gpus and not automatic else []
     if automatic and options.driver == "vulkan":
         each = overhead(spec, spec.whole)
         shared = free + whole.scratch - each + sum(max(int(_FILL * r) - each, 0) for r in rooms)
@@ -80,21 +80,9 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         )
     elif automatic:
         memory = fast_memory = free + max(relief, 0) * min(sum(rooms), whole.weights)
-    elif devices.gpus:
-        needs = gpu_needs(devices, spec, spec.whole)
-        places = [(room, need) for room, need in zip(rooms, needs, strict=True) if need]
-        # What is left to the host shrinks with the context; of the rest, only Vulkan's does.
-        if options.driver != "vulkan":
-            by_gpu = {whole.weights * room // need: room for room, need in places if need > room}
-            memory = min(by_gpu, default=free + relief * sum(needs))
-        elif relief or options.max_gpu_memory is not None:
-            by_gpu = {room * whole.memory // need: room for room, need in places}
-            on_host = devices.shards(spec, spec.whole)[0] if relief else spec.whole
-            left = footprint(spec, on_host, spec.whole).memory
-            memory = min([*by_gpu, *([free * whole.memory // left] if left else [])])
-        fast_memory = memory = max(memory, 0)
     if options.max_memory is not None:
-        memory = min(memory, max(options.max_memory - machine.resident_memory(), 0))
+        allowed = max(options.max_memory - machine.resident_memory(), 0)
+        memory, stores = min(memory, allowed), stores and [*stores, Store(allowed)]
     return Capacity(
         memory,
         min(fast_memory, memory),
@@ -103,8 +91,23 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         cpu_threads=0 if devices.gpus else devices.threads,
         gpu_binding=devices.gpus[0].binding_bytes if devices.fills_one_card and rooms[0] else 0,
         must_borrow=bool(options.gpu_prompts) and devices.may_borrow(spec),
-        gpu_limit=by_gpu.get(memory),
-    )
+        stores=tuple(stores),
+    ).for_model(whole)
+
+
+def _stores(devices: Devices, spec: ModelSpec, free: int) -> list[Store]:
+    """The GPUs' and the host's, under the share that the user chose."""
+    whole, relief = footprint(spec, spec.whole), host_relief(devices)
+    on_cpu, *on_gpus = (footprint(spec, p, spec.whole) for p in devices.shards(spec, spec.whole))
+    if devices.options.driver != "vulkan":
+        on_gpus = [Footprint(cost.weights) for cost in on_gpus]
+        host = Store(max(free + relief * sum(cost.weights for cost in on_gpus), 0))
+    elif relief or devices.options.max_gpu_memory is not None:
+        host = Store.of(free, on_cpu if relief else whole, whole, False)
+    else:
+        return []  # the GPU has the host's memory
+    pairs = zip(gpu_rooms(devices), on_gpus, strict=True)
+    return [*(Store.of(room, cost, whole, True) for room, cost in pairs), host]
 
 
 def require_room(devices: Devices, spec: ModelSpec, shard: Shard) -> None:

@@ -33,7 +33,7 @@ _MEMORY_CURE = (
     "add a worker, or use smaller weights or a smaller --max-seq-len "
     "(--assume-memory overrides the estimate of free RAM)"
 )
-_GPU_CURE = "use --accelerator auto, or a smaller share for the GPU"
+_GPU_CURE = "use --accelerator auto, a smaller share for the GPU or a smaller --max-seq-len"
 
 
 class Plan(Struct, frozen=True):
@@ -74,7 +74,7 @@ def _smaller_pools(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
 def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:
     """What a plan is made for. A larger KV cache is kept only if that plan has room for it."""
     context = spec.context if fixed else min(spec.context, _USEFUL_CONTEXT)
-    return replace(spec.with_usual_steps(), sequences=1, context=context, few_logits=True)
+    return replace(spec.with_usual_steps(), sequences=1, context=context)
 
 
 def _with_larger_steps(
@@ -118,34 +118,37 @@ def fit_context(
     capacities: Sequence[Capacity],
     names: Sequence[str],
     fixed: bool,
-    loaded_rows: int = 0,
+    loaded: ModelSpec | None = None,
 ) -> ModelSpec:
     """Shortens an open context until the plan fits; refuses a plan that cannot.
 
-    Steps stay at `loaded_rows` if they can.
+    Steps stay as in `loaded` if they can: a node would load its shard again for any others.
     """
-    spec = spec.with_usual_steps()
+    spec = replace(spec.with_usual_steps(), few_logits=bool(loaded and loaded.few_logits))
     shards = cut_model(spec, plan.split, plan.shares)
-    for limits, shortest in (
-        ([capacity.fast_memory for capacity in capacities], _USEFUL_CONTEXT),
-        ([capacity.memory for capacity in capacities], _SMALLEST_CONTEXT),
-    ):
+    for spills, shortest in ((False, _USEFUL_CONTEXT), (True, _SMALLEST_CONTEXT)):
         for reduced in _reductions(spec, spec.context if fixed else shortest):
+            offers = [_offer_for(reduced, capacity) for capacity in capacities]
+            limits = [offer.memory if spills else offer.fast_memory for offer in offers]
             shortfalls = _shortfalls(reduced, shards, limits)
             if not any(shortfalls):
-                larger = _with_larger_steps(reduced, shards, capacities, loaded_rows)
-                return _with_long_steps(larger, shards, capacities, limits)
-    raise _refusal(reduced, names, capacities, shortfalls)
+                rows = loaded.step_rows if loaded else 0
+                larger = _with_larger_steps(reduced, shards, offers, rows)
+                return _with_long_steps(larger, shards, offers, limits)
+    raise _refusal(reduced, list(zip(names, shards, offers, shortfalls, strict=True)))
 
 
-def _refusal(
-    spec: ModelSpec, names: Sequence[str], capacities: Sequence[Capacity], shortfalls: Sequence[int]
-) -> UsageError:
+def _offer_for(spec: ModelSpec, capacity: Capacity) -> Capacity:
+    return capacity.for_model(footprint(spec, spec.whole)) if capacity.stores else capacity
+
+
+def _refusal(spec: ModelSpec, nodes: Sequence[tuple[str, Shard, Capacity, int]]) -> UsageError:
     causes, cures = [], []
-    for name, capacity, missing in zip(names, capacities, shortfalls, strict=True):
-        if missing and capacity.gpu_limit is not None:
-            room = format_size(capacity.gpu_limit)
-            causes.append(f"{name} gives its GPU more than the {room} that it has room for")
+    for name, shard, offer, missing in nodes:
+        gpus = (store for store in offer.stores if store.is_gpu)
+        on_gpu = max((gpu.need(footprint(spec, shard)) - gpu.room for gpu in gpus), default=0)
+        if missing and on_gpu > 0:
+            causes.append(f"the GPU of {name} is {format_size(on_gpu)} short")
             cures.append(_GPU_CURE)
         elif missing:
             causes.append(f"{name} is {format_size(missing)} short")
@@ -191,26 +194,19 @@ class Planner:
         self, split: Split | None, shares: tuple[float, ...] | None, remembered: Plan | None
     ) -> Plan:
         """The quickest plan that fits. If none does, the nearest, for `fit_context` to judge."""
-        splits: list[Split] = [split] if split else self._possible_splits(shares)
+        splits: list[Split] = [split] if split else ["tensor", "pipeline"]
         if shares:
             plans = [plan for kind in splits if self._fits(plan := Plan(kind, shares))]
         else:
             plans = self._search(splits)
         if not plans:
             nearest = [Plan(kind, shares or self._by_room(kind)) for kind in splits]
-            return min(nearest, key=lambda plan: sum(self._shortfalls(plan)))
+            return min(nearest, key=lambda p: (self._stops_borrowing(p), sum(self._shortfalls(p))))
         best = min(self._worth_running(plans), key=self._seconds)
-        possible = remembered and remembered.split in splits and self._is_whole(remembered)
-        if remembered and possible and self._fits(remembered):
+        if remembered and self._is_whole(remembered) and self._fits(remembered):
             close = self._seconds(remembered) < self._seconds(best) * _REPLACEMENT_GAIN
             return remembered if close else best
         return best
-
-    def _possible_splits(self, shares: Sequence[float] | None) -> list[Split]:
-        """Only a node that has its layers to itself can run long steps."""
-        used = (node for node in self._nodes if not shares or shares[node])
-        must_borrow = any(self._survey.capacities[node].must_borrow for node in used)
-        return ["pipeline"] if must_borrow else ["tensor", "pipeline"]
 
     def _worth_running(self, plans: Sequence[Plan]) -> Sequence[Plan]:
         alone = min((p for p in plans if max(p.shares) == 1), key=self._seconds, default=None)
@@ -242,7 +238,12 @@ class Planner:
     def _fits(self, plan: Plan) -> bool:
         pairs = zip(plan.shares, self._survey.capacities, strict=True)
         keeps_pinned = all(share for share, capacity in pairs if capacity.pinned)
-        return keeps_pinned and not any(self._shortfalls(plan))
+        return keeps_pinned and not self._stops_borrowing(plan) and not any(self._shortfalls(plan))
+
+    def _stops_borrowing(self, plan: Plan) -> bool:
+        """Only a node that has its layers to itself can run long steps."""
+        pairs = zip(self._shards(plan), self._survey.capacities, strict=True)
+        return any(offer.must_borrow and s.reduces and not s.is_empty for s, offer in pairs)
 
     def _search(self, splits: Sequence[Split]) -> list[Plan]:
         """The plans that fit: of each node alone, and of the most promising groups."""

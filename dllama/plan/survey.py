@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from dllama.models.bounds import Positive
+from dllama.plan.footprint import Footprint
 
 
 class Speed(Struct, frozen=True):
@@ -26,6 +28,28 @@ class Link(Struct, frozen=True):
     bandwidth: Positive  # bytes per second
 
 
+_Part = Annotated[float, Meta(ge=0, le=1 << 30)]
+
+
+class Store(Struct, frozen=True):
+    """A device's memory, and the parts of a shard's footprint that the user's share puts there."""
+
+    room: int
+    weights: _Part = 1.0
+    state: _Part = 1.0
+    scratch: _Part = 1.0
+    is_gpu: bool = False
+
+    @classmethod
+    def of(cls, room: int, part: Footprint, whole: Footprint, is_gpu: bool) -> "Store":
+        weights, state = part.weights / whole.weights, part.state / max(whole.state, 1)
+        return cls(room, weights, state, part.scratch / whole.scratch, is_gpu)
+
+    def need(self, cost: Footprint) -> int:
+        held = self.weights * cost.weights + self.state * cost.state + self.scratch * cost.scratch
+        return round(held)
+
+
 class Capacity(Struct, frozen=True):
     memory: int  # the most that the node can hold
     fast_memory: int  # the most that it holds without spilling from GPU to CPU
@@ -34,7 +58,13 @@ class Capacity(Struct, frozen=True):
     cpu_threads: int = 0  # if it uses no GPU
     gpu_binding: int = 0  # the bytes of a step's largest buffer, if one card takes all that fits
     must_borrow: bool = False  # its user demands long steps
-    gpu_limit: int | None = None  # a GPU's room, if the share that it was given limits `memory`
+    stores: tuple[Store, ...] = ()  # if the user has chosen the GPUs' share
+
+    def for_model(self, whole: Footprint) -> "Capacity":
+        """Which store fills first, and how soon, depends on the size of the pools."""
+        needs = ((store.room, store.need(whole)) for store in self.stores)
+        memory = min((room * whole.memory // need for room, need in needs if need), default=None)
+        return self if memory is None else replace(self, memory=memory, fast_memory=memory)
 
 
 @dataclass(frozen=True)

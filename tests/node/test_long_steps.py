@@ -26,7 +26,7 @@ from support.engines import (
 )
 from support.graphs import worst_row_error
 from support.shapes import SMALL
-from support.tiny_models import LATER_FOLDERS, ONE_OF_EACH, slow
+from support.tiny_models import LATER_FOLDERS, ONE_OF_EACH, TinyModel, slow
 from support.variants_vulkan import assert_nothing_invalid, backend_module, require_vulkan
 from support.workers import running_workers
 
@@ -247,3 +247,11 @@ def _zeros(store, weight):
     from dllama.backends.cpu.memory import reserve
 
     return reserve(store._block[store._places[weight]].size)
+
+
+def test_a_draft_model_keeps_no_room_for_long_steps():
+    flags = {"accelerator": "1/2", "gpu_prompts": 16, "draft_model": str(TinyModel("llama").path)}
+    with tiny_engine(**flags) as engine:
+        assert (
+            engine.runner.spec.long_rows and not engine._speculation._model._runner.spec.long_rows
+        )

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import re
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -25,11 +26,11 @@ from dllama.node.devices import GPU_RESERVE, Devices, Setting
 from dllama.node.node import Holding
 from dllama.node.runner import ROOT
 from dllama.plan.borrowing import Needs, PromptRates, break_even, long_step_sizes
-from dllama.plan.choose import Plan, fit_context
+from dllama.plan.choose import Plan, fit_context, least_wanted
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import cut_model
 from dllama.plan.footprint import footprint, pipeline_chunk
-from dllama.plan.options import DeviceOptions
+from dllama.plan.options import DeviceOptions, format_size
 from dllama.plan.placement import Placement
 from dllama.plan.survey import Speed
 from support.shapes import big_mixture
@@ -281,11 +282,42 @@ def test_a_tuned_share_does_not_keep_a_small_gpu_from_a_better_placement(box, ca
 
 
 def test_a_refusal_blames_the_gpu_only_if_that_is_what_is_too_small(box):
-    with pytest.raises(UsageError, match=r"GPU more than the 640.0 MiB .*; use --accelerator auto"):
-        start(MIXTURE, cpu_moe=True, max_gpu_memory="1G")
+    flags, least = {"cpu_moe": True, "max_gpu_memory": "1G"}, replace(MIXTURE, few_logits=True)
+    (spare,) = room.gpu_spares(devices := find(**flags), least, least.whole)
+    message = f"the GPU of here is {format_size(-spare)} short; use --accelerator auto"
+    with pytest.raises(UsageError, match=message):
+        fit_context(least, ALONE, [automatic.capacity(devices, least)], ["here"], True)
     box.free = 8 * GIB
     with pytest.raises(UsageError, match=r"here is .* GiB short; add a worker"):
         start(MIXTURE, cpu_moe=True, max_gpu_memory="8G")
+
+
+def test_a_cap_does_not_matter_without_a_gpu(box):
+    assert not find(accelerator=0, max_gpu_memory="256M").gpus
+
+
+@pytest.mark.parametrize("asked_for", [4096, 32768], ids=["as a worker is", "as a lone node is"])
+def test_a_small_gpu_beside_experts_in_ram_gets_the_longest_context_that_it_holds(box, asked_for):
+    spec, devices = shape("glm-4.7-flash", 32768), find(cpu_moe=True, max_gpu_memory="2G")
+    offer = automatic.capacity(devices, replace(spec, context=asked_for))
+    fitted = fit_context(spec, ALONE, [offer], ["here"], False)
+    twice = replace(fitted, context=2 * fitted.context, few_logits=True)
+    assert room.gpu_spares(devices, fitted, fitted.whole)[0] >= 0
+    assert room.gpu_spares(devices, twice, twice.whole)[0] < 0 and twice.context <= 32768
+
+
+@pytest.mark.parametrize("flags", [{"max_gpu_memory": "4G"}, {"cpu_moe": True}], ids=str)
+def test_a_worker_can_hold_what_is_planned_from_its_offer(box, flags):
+    spec, devices = shape("gpt-oss-20b", 8192), find(**flags)
+    least, planned = least_wanted(spec, False), set()
+    tight = footprint(least, least.whole).weights - (3 * GIB if "cpu_moe" not in flags else GIB)
+    for box.free in range(tight, tight + GIB, 20 << 20):
+        with suppress(UsageError):
+            fitted = fit_context(spec, ALONE, [automatic.capacity(devices, least)], ["w"], False)
+            needed = footprint(fitted, fitted.whole).memory
+            assert needed <= automatic.capacity(devices, fitted).memory
+            planned.add(box.free)
+    assert tight not in planned and box.free in planned
 
 
 def test_a_window_gets_pages_for_a_long_step_only_if_a_gpu_may_borrow(box):
@@ -314,7 +346,7 @@ def test_the_cap_shortens_an_open_context_and_refuses_a_share(box, kind):
         ({"gpu_tier": "matrix"}, "card cannot run --gpu-tier matrix; it has dot, portable"),
         ({"gpu_tier": "dot", "gpu_driver": "hip"}, "--gpu-tier dot needs --gpu-driver vulkan"),
         ({"max_gpu_memory": "lots"}, "--max-gpu-memory lots is not a size"),
-        ({"max_gpu_memory": "8"}, "--max-gpu-memory .* leaves nothing beside the driver's 384"),
+        ({"max_gpu_memory": "8"}, "--max-gpu-memory must be over the driver's 384.0 MiB"),
         ({"gpu_prompts": "1"}, "--gpu-prompts 1 must be auto, off, or from 2 to 4096"),
         ({"gpu_prompts": 64, "accelerator": 0}, "it needs one GPU, and none would be used"),
         ({"gpu_prompts": 64}, "the driver of card cannot map the weights in RAM"),

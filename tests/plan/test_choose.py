@@ -157,6 +157,9 @@ def test_logits_give_way_before_a_sequence_does():
     )
     assert roomy == wanted and roomy.logit_rows == 128
     assert (tight.sequences, tight.context, tight.logit_rows) == (2, 4096, 8)
+    again = [Capacity(need, need)], ["root"], True
+    assert fit_context(tight, alone, *again) == wanted
+    assert fit_context(wanted, alone, *again, loaded=tight) == tight  # or it would load again
 
 
 def pair_with(speed, **offered):
@@ -175,11 +178,25 @@ def test_long_steps_count_for_a_pipeline_and_never_for_a_tensor_split():
     assert [p.choose(None, None, None).split for p in (plain, borrowing)] == ["tensor", "pipeline"]
 
 
+def test_a_pipeline_gives_more_layers_to_the_stage_that_has_long_steps():
+    speeds = [Speed(21e9, 100e9), Speed(21e9, 100e9, 4000e9)]
+    survey = Survey([Capacity(4 * GB, 4 * GB)] * 2, speeds, [0, 0], {(0, 1): CABLE})
+    assert Planner(SPEC, survey).choose("pipeline", None, None).shares[1] > 0.7
+
+
 def test_a_node_that_must_borrow_rules_out_a_tensor_split_that_nobody_asked_for():
     planner, halves = pair_with(Speed(21e9, 100e9), must_borrow=True), (0.5, 0.5)
     for shares, remembered in ((None, None), (halves, None), (None, Plan("tensor", halves))):
         assert planner.choose(None, shares, remembered).split == "pipeline"
     assert planner.choose("tensor", halves, None).split == "tensor"
+
+
+def test_a_node_that_must_borrow_but_is_left_out_lets_the_others_share_layers():
+    capacities = [Capacity(3 * GB, 3 * GB, must_borrow=node == 2) for node in range(3)]
+    speeds = [Speed(21e9, 100e9), Speed(21e9, 100e9), Speed(2e9, 10e9)]
+    links = {(0, 1): CABLE, (0, 2): WIFI, (1, 2): WIFI}
+    plan = Planner(SPEC, Survey(capacities, speeds, [0] * 3, links)).choose(None, None, None)
+    assert plan == Plan("tensor", (0.5, 0.5, 0.0))
 
 
 @pytest.mark.slow
