@@ -123,19 +123,16 @@ class _Settler:
     def _placed(self) -> Devices:
         devices, spec, shard = self._devices, self._spec, self._shard
         cost, relief = footprint(spec, shard), room.host_relief(devices)
-        movable, spare = max(room.on_gpu(devices, cost), 1), room.host_room(devices) - cost.memory
+        movable = max(room.on_gpu(devices, cost).memory, 1)
+        spare = room.host_room(devices) - cost.memory
         most = self._fitting(Placement(min(max(spare, 0) / movable, 1.0) if relief < 0 else 1.0))
         least = room.least_share(devices, spec, shard, most) if relief > 0 else 0.0
         if least is None:
             return self._squeezed(most)
-        tuned = storage.recall("tuning", _share_key(devices, spec), float)
-        if tuned is not None and not (least <= tuned <= most and shard == spec.whole):
-            tuned = None
+        tuned = self._tuned_share(least, most)
         try:
-            share = tuned
-            if share is None:
-                share = most if least == most else max(fastest_share(self._seconds, most), least)
-            share = self._fitting(Placement(share))
+            wanted = self._probed_share(least, most) if tuned is None else tuned
+            share = self._fitting(Placement(wanted))
             # Tuning knows only shares of every block, which may be a poor use of a small GPU.
             is_final = share == 1 or not most or (tuned is not None and most == 1)
             judged = None if is_final else self._judged(share)
@@ -145,6 +142,14 @@ class _Settler:
         if tuned is not None and placed.options.fraction == share:
             self.remarks.append("That share is the one that `dllama tune` found.")
         return placed
+
+    def _tuned_share(self, least: float, most: float) -> float | None:
+        tuned = storage.recall("tuning", _share_key(self._devices, self._spec), float)
+        applies = tuned is not None and least <= tuned <= most and self._shard == self._spec.whole
+        return tuned if applies else None
+
+    def _probed_share(self, least: float, most: float) -> float:
+        return most if least == most else max(fastest_share(self._seconds, most), least)
 
     def _squeezed(self, most: float) -> Devices:
         """No share of every block fits, but one of experts may: it repeats no cache."""

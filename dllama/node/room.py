@@ -34,9 +34,9 @@ def gpu_rooms(devices: Devices) -> list[int]:
     return [max(gpu.free_bytes - GPU_RESERVE, 0) for gpu in devices.gpus]
 
 
-def on_gpu(devices: Devices, cost: Footprint) -> int:
+def on_gpu(devices: Devices, cost: Footprint) -> Footprint:
     """The offload drivers leave the pools with the host."""
-    return cost.memory if devices.options.driver == "vulkan" else cost.weights
+    return cost if devices.options.driver == "vulkan" else Footprint(cost.weights)
 
 
 def host_relief(devices: Devices) -> int:
@@ -46,9 +46,8 @@ def host_relief(devices: Devices) -> int:
 
 
 def gpu_needs(devices: Devices, spec: ModelSpec, shard: Shard) -> list[int]:
-    return [
-        on_gpu(devices, footprint(spec, part, shard)) for part in devices.shards(spec, shard)[1:]
-    ]
+    parts = devices.shards(spec, shard)[1:]
+    return [on_gpu(devices, footprint(spec, part, shard)).memory for part in parts]
 
 
 def gpu_spares(devices: Devices, spec: ModelSpec, shard: Shard) -> list[int]:
@@ -61,7 +60,7 @@ def host_excess(devices: Devices, spec: ModelSpec, shard: Shard) -> int:
     """What the real cut leaves to the host, beyond its free memory."""
     on_cpu, *on_gpus = devices.shards(spec, shard)
     costs = [footprint(spec, part, shard) for part in on_gpus]
-    kept = sum(cost.memory - host_relief(devices) * on_gpu(devices, cost) for cost in costs)
+    kept = sum(cost.memory - host_relief(devices) * on_gpu(devices, cost).memory for cost in costs)
     return footprint(spec, on_cpu, shard).memory + kept - host_room(devices)
 
 
@@ -82,7 +81,9 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         memory = fast_memory = free + max(relief, 0) * min(sum(rooms), whole.weights)
     if options.max_memory is not None:
         allowed = max(options.max_memory - machine.resident_memory(), 0)
-        memory, stores = min(memory, allowed), stores and [*stores, Store(allowed)]
+        memory = min(memory, allowed)
+        if stores:  # they then set the capacity
+            stores.append(Store(allowed))
     return Capacity(
         memory,
         min(fast_memory, memory),
@@ -98,9 +99,9 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
 def _stores(devices: Devices, spec: ModelSpec, free: int) -> list[Store]:
     """The GPUs' and the host's, under the share that the user chose."""
     whole, relief = footprint(spec, spec.whole), host_relief(devices)
-    on_cpu, *on_gpus = (footprint(spec, p, spec.whole) for p in devices.shards(spec, spec.whole))
+    on_cpu, *parts = (footprint(spec, p, spec.whole) for p in devices.shards(spec, spec.whole))
+    on_gpus = [on_gpu(devices, cost) for cost in parts]
     if devices.options.driver != "vulkan":
-        on_gpus = [Footprint(cost.weights) for cost in on_gpus]
         host = Store(max(free + relief * sum(cost.weights for cost in on_gpus), 0))
     elif relief or devices.options.max_gpu_memory is not None:
         host = Store.of(free, on_cpu if relief else whole, whole, False)

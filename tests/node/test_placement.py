@@ -150,6 +150,9 @@ def test_a_card_with_the_whole_model_takes_the_largest_steps_that_it_has_room_fo
     assert step_rows(spec, max_gpu_memory="8G") == step_rows(spec, accelerator="1/2") == 512
     assert step_rows(spec, Plan("tensor", (0.5, 0.5))) == 512
     assert step_rows(spec, max_gpu_memory="400M") == 512  # too little: the CPU has the model
+    box.has(free_bytes=256 << 20)  # no room at all, so RAM is the fast memory
+    assert step_rows(spec) == 512
+    box.has(free_bytes=24 * GIB)
     box.has(binding_bytes=128 << 20)  # 4,096 rows' outputs from 8 experts take 256 MiB
     assert step_rows(spec) == 1024
     box.has(kind="integrated")
