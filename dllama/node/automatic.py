@@ -2,7 +2,6 @@
 
 import logging
 import math
-import platform
 from collections.abc import Callable
 from functools import cached_property
 
@@ -11,16 +10,16 @@ from msgspec.structs import replace
 from dllama import storage
 from dllama.errors import DllamaError, UsageError
 from dllama.graph.shard import EMPTY, Shard, Span
-from dllama.models.decoder import stored_key
 from dllama.models.spec import ModelSpec
-from dllama.node import machine, probe, prompt_probe, room
+from dllama.node import probe, room
 from dllama.node.devices import Devices, Setting
 from dllama.node.room import capacity
-from dllama.plan.borrowing import Needs, PromptRates, break_even, long_step_sizes
+from dllama.node.timings import Timings, share_key, threads_key
+from dllama.plan.borrowing import Needs, break_even, long_step_sizes
 from dllama.plan.costs import Costs, total
 from dllama.plan.footprint import footprint
 from dllama.plan.options import format_size
-from dllama.plan.placement import Judge, Placement, Rates, Room
+from dllama.plan.placement import Judge, Placement, Room
 from dllama.plan.survey import Speed
 
 __all__ = ["capacity", "node_speed", "remember_share", "remember_threads", "settle"]
@@ -31,22 +30,12 @@ _STEPS = 32  # shares are probed at multiples of 1 / this, so that the times can
 _PART_HELD = 0.9  # of a node's capacity, when it is timed for a model that it cannot hold
 
 
-def _threads_key(spec: ModelSpec) -> object:
-    model = stored_key(spec.config), spec.formats, spec.activations
-    return platform.node(), machine.usable_cores(), *model
-
-
-def _share_key(devices: Devices, spec: ModelSpec) -> object:
-    gpus, options = [gpu.name for gpu in devices.gpus], devices.options
-    return _threads_key(spec), devices.threads, options.driver, gpus, *filter(None, [options.tier])
-
-
 def remember_threads(spec: ModelSpec, threads: int) -> bool:
-    return storage.remember("tuning", _threads_key(spec), threads)
+    return storage.remember("tuning", threads_key(spec), threads)
 
 
 def remember_share(devices: Devices, spec: ModelSpec, setting: Setting) -> bool:
-    key = _share_key(devices.with_threads(setting.threads), spec)
+    key = share_key(devices.with_threads(setting.threads), spec)
     return storage.remember("tuning", key, setting.fraction)
 
 
@@ -77,15 +66,15 @@ def _described(devices: Devices, spec: ModelSpec, shard: Shard) -> str:
 
 
 class _Settler:
-    """Each probe runs at most once, and only if its answer matters."""
+    """A probe runs only if its answer matters."""
 
     def __init__(self, devices: Devices, spec: ModelSpec, shard: Shard) -> None:
         if not devices.options.threads:
-            tuned = storage.recall("tuning", _threads_key(spec), int)
+            tuned = storage.recall("tuning", threads_key(spec), int)
             if tuned and 0 < tuned <= devices.threads:
                 devices = devices.with_threads(tuned)
         self._devices, self._spec, self._shard = devices, spec, shard
-        self._forced = devices.options.gpu_prompts
+        self._forced, self._timings = devices.options.gpu_prompts, Timings(devices, spec)
         self.remarks: list[str] = []  # for the user, unless the node is only being timed
 
     def settled(self) -> Devices:
@@ -115,7 +104,7 @@ class _Settler:
                 1 / (share / cpu.decode + (1 - share) / gpu.decode),
                 1 / (share / cpu.prefill + (1 - share) / gpu.prefill),
             )
-        if devices.long_rows and (rates := self._prompt_rates):
+        if devices.long_rows and (rates := self._timings.prompt_rates(options.cpu_moe)):
             seconds = rates.upload * lent.weights / (devices.long_rows.stop - 1) + rates.gpu * read
             return replace(speed, long_prefill=read / seconds)
         return speed
@@ -144,12 +133,14 @@ class _Settler:
         return placed
 
     def _tuned_share(self, least: float, most: float) -> float | None:
-        tuned = storage.recall("tuning", _share_key(self._devices, self._spec), float)
+        tuned = storage.recall("tuning", share_key(self._devices, self._spec), float)
         applies = tuned is not None and least <= tuned <= most and self._shard == self._spec.whole
         return tuned if applies else None
 
     def _probed_share(self, least: float, most: float) -> float:
-        return most if least == most else max(fastest_share(self._seconds, most), least)
+        if least == most:
+            return most
+        return max(fastest_share(self._timings.step_seconds, most), least)
 
     def _squeezed(self, most: float) -> Devices:
         """No share of every block fits, but one of experts may: it repeats no cache."""
@@ -171,12 +162,14 @@ class _Settler:
         has_experts = any(block.is_sparse and units for block, units in pairs)
         if devices.options.driver != "vulkan" or not (has_experts or self._step_sizes):
             return None
-        rates = self._rates(has_experts)
-        sizes = self._step_sizes if rates.prompt or self._forced else []
+        rooms = {False: self._room(False)}
+        if has_experts and (for_experts := self._room(True)).at_none >= 0:
+            rooms[True] = for_experts
+        rates = self._timings.rates(rooms, with_prompts=bool(self._step_sizes))
+        sizes = self._step_sizes if rates.prompts or self._forced else []
         if not (self._forced and sizes):
             sizes = [0, *sizes]
         kept = {rows: self._needs.memory(rows) for rows in sizes}
-        rooms = {kind: self._room(kind) for kind in sorted({False, has_experts})}
         judge = Judge(Costs(spec), shard, rates, len(devices.gpus) == 1)
         for wanted in judge.ranked(for_decode, rooms, [*kept.items()]):
             memory = kept.get(wanted.long_rows, 0)
@@ -211,7 +204,7 @@ class _Settler:
             return Span(forced, most + 1)
         if not most:
             self.remarks.append(f"Prompts run where their weights live: {self._obstacle(most)}.")
-        if not (most and (rates := self._prompt_rates)):
+        if not (most and (rates := self._timings.prompt_rates(devices.options.cpu_moe))):
             return EMPTY
         # A pipeline's stages work on usual steps at once, and on one long step in turn.
         stages = len(spec.config.layers) / len(shard.layers)
@@ -237,47 +230,6 @@ class _Settler:
         if self._shard.reduces or not self._devices.may_borrow(self._spec):
             return []
         return self._needs.step_sizes(self._spec, self._devices.gpus[0].binding_bytes)
-
-    @cached_property
-    def _small(self) -> ModelSpec:
-        return probe.miniature(self._devices, self._spec)
-
-    def _probe_key(self, what: object) -> object:
-        return _share_key(self._devices, self._spec), stored_key(self._small.config), what
-
-    def _seconds(self, share: float, of_experts: bool = False) -> float:
-        key = self._probe_key((share, "of experts") if of_experts else share)
-        found = storage.recall("probes", key, float)
-        if found is None or not found > 0:
-            placed = self._devices.placed(Placement(share, of_experts))
-            found = probe.decode_seconds(placed, self._small)
-            storage.remember("probes", key, found)
-        return found
-
-    def _rates(self, has_experts: bool) -> Rates:
-        cpu, gpu, half = map(self._seconds, (0.0, 1.0, 0.5))
-        small, blocks = self._small, len(self._small.config.sublayers)
-        read = footprint(small, small.whole).read_per_token
-        all_reduce = beside_experts = max(half - max(cpu, gpu) / 2, 0) / blocks
-        if has_experts:
-            pairs = zip(small.config.blocks, Costs(small).blocks(small.whole), strict=True)
-            sparse = sum(cost.read for block, cost in pairs if block.is_sparse) / read
-            work = sparse * cpu + (1 - sparse) * gpu
-            beside_experts = max(self._seconds(0.0, of_experts=True) - work, 0) / blocks
-        prompt = self._prompt_rates if self._step_sizes else None
-        return Rates(cpu / read, gpu / read, all_reduce, beside_experts, prompt)
-
-    @cached_property
-    def _prompt_rates(self) -> PromptRates | None:
-        key = self._probe_key("prompts")
-        if (rates := storage.recall("probes", key, PromptRates)) is None:
-            try:
-                rates = prompt_probe.prompt_rates(self._devices, self._small)
-            except DllamaError as error:
-                log.warning("Prompts run where their weights live: %s", error)
-                return None
-            storage.remember("probes", key, rates)
-        return rates
 
 
 class _ProbeFailed(DllamaError):

@@ -1,4 +1,4 @@
-"""Times a miniature's prompt on the CPU, and on a GPU that borrows all of its weights."""
+"""Times a miniature's prompt where its weights live, and on a GPU that borrows those in RAM."""
 
 import dataclasses
 import statistics
@@ -16,7 +16,7 @@ from dllama.node import probe
 from dllama.node.devices import Devices
 from dllama.node.node import Node
 from dllama.plan.borrowing import PromptRates
-from dllama.plan.footprint import footprint
+from dllama.plan.costs import Costs, total
 from dllama.plan.placement import Placement
 
 _FEW_ROWS, _CPU_ROWS, _MANY_ROWS = 32, 128, USUAL_STEP_ROWS
@@ -24,11 +24,14 @@ _RUNS = 3
 _FAULT = 0.3  # rounding moves the median row by a few percent, and a fault by its whole size
 
 
-def prompt_rates(devices: Devices, small: ModelSpec) -> PromptRates:
-    """Raises a DllamaError if the GPU cannot borrow, or then computes something else."""
+def prompt_rates(devices: Devices, small: ModelSpec, of_experts: bool) -> PromptRates:
+    """With only the experts in RAM, or everything: then the GPU also waits for the CPU's state.
+
+    Raises a DllamaError if the GPU cannot borrow, or then computes something else.
+    """
     small = replace(small, context=_MANY_ROWS, long_rows=_MANY_ROWS)
     shard = replace(small.whole, vocab=EMPTY)
-    lending = devices.placed(Placement(0.0))
+    lending = devices.placed(Placement(0.0, of_experts))
     lending = lending.with_long_rows(Span(_FEW_ROWS, _MANY_ROWS + 1), demanded=True)
     shape = _MANY_ROWS, small.config.residual_width
     x = np.random.default_rng(0).normal(0, 0.125, shape).astype(np.float32)
@@ -39,12 +42,13 @@ def prompt_rates(devices: Devices, small: ModelSpec) -> PromptRates:
     sizes = [np.linalg.norm(y[:_CPU_ROWS] - expected, axis=1) for y in (found, x)]
     if not (error := np.median(sizes[0] / sizes[1])) < _FAULT:
         raise DllamaError(f"with borrowed weights, {devices.gpus[0].name} is off by {error:.0%}")
-    cost = footprint(small, shard)
+    lent, own = (total(Costs(small).blocks(part)) for part in lending.shards(small, shard))
     row = max(many - few, 0) / (_MANY_ROWS - _FEW_ROWS)
+    gpu = row / (lent.read + own.read)
     return PromptRates(
-        cpu=usual / _CPU_ROWS / cost.read_per_token,
-        gpu=row / cost.read_per_token,
-        upload=max(few - _FEW_ROWS * row, few / 2) / cost.weights,
+        cpu=max(usual - _CPU_ROWS * gpu * own.read, usual / 2) / _CPU_ROWS / lent.read,
+        gpu=gpu,
+        upload=max(few - _FEW_ROWS * row, few / 2) / lent.held,
     )
 
 

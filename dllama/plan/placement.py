@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Rates:
     gpu: float
     all_reduce: float  # seconds, after each block of a shard that the devices share
     beside_experts: float  # the same, where the GPUs hold all but experts
-    prompt: PromptRates | None  # None: not measured, so the reply alone counts
+    prompts: Mapping[bool, PromptRates]  # by `of_experts`; without any, the reply alone counts
 
 
 class Room(NamedTuple):
@@ -96,9 +96,7 @@ class Judge:
     def token_seconds(self, placement: Placement) -> float:
         rates, shares = self._rates, self._shares(placement)
         reads = [*(cost.read for cost in self._blocks), self._head.read + self._cache]
-        pairs = zip(reads, shares, strict=True)
-        both = operator.add if placement.by_layers else max  # in turn, or at once
-        work = sum(read * both((1 - s) * rates.cpu, s * rates.gpu) for read, s in pairs)
+        work = self._in_place(placement, reads, rates)
         turn = max(rates.beside_experts if placement.of_experts else rates.all_reduce, _LEAST_TURN)
         if placement.by_layers:
             turn *= 1 - placement.share
@@ -107,16 +105,25 @@ class Judge:
         return work + (set(shares) not in ({0}, {1})) * self._sublayers * turn
 
     def prompt_seconds(self, placement: Placement) -> float:
-        if not (rates := self._rates.prompt):
+        if not self._rates.prompts:
             return 0.0
-        pairs = list(zip(self._blocks, self._shares(placement), strict=False))  # without the head
-        row = sum(cost.read * max((1 - s) * rates.cpu, s * rates.gpu) for cost, s in pairs)
+        rates = self._rates.prompts[placement.of_experts]
+        row = self._in_place(placement, [cost.read for cost in self._blocks], rates)
         if not placement.long_rows:
             return self._prompt * row
+        pairs = zip(self._blocks, self._shares(placement), strict=False)  # without the head
         lent = sum(cost.held * (1 - share) for cost, share in pairs)
         uploads = math.ceil(self._prompt / placement.long_rows) * lent * rates.upload
         work = self._prompt * rates.gpu * sum(cost.read for cost in self._blocks)
         return min(uploads + work, self._prompt * row)
+
+    def _in_place(
+        self, placement: Placement, reads: Sequence[float], rates: Rates | PromptRates
+    ) -> float:
+        """A row's seconds, where each device runs what it holds. `reads` may lack the head's."""
+        pairs = zip(reads, self._shares(placement), strict=False)
+        both = operator.add if placement.by_layers else max  # in turn, or at once
+        return sum(read * both((1 - s) * rates.cpu, s * rates.gpu) for read, s in pairs)
 
     def _shares(self, placement: Placement) -> list[float]:
         """The GPUs', of each block; then of the head, which is also that of the cache."""

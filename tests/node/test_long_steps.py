@@ -231,16 +231,19 @@ def test_the_plan_counts_what_a_long_step_takes(borrowed):
         on(MIXTURE)(gpu_prompts=16, max_gpu_memory="391M", **CPU_MOE)
 
 
-def test_the_probe_times_borrowing_and_finds_a_driver_that_garbles_it(borrowed, monkeypatch):
+@pytest.mark.parametrize(("of_experts", "percent"), [(False, "100"), (True, r"9\d")])
+def test_the_probe_times_borrowing_and_finds_a_driver_that_garbles_it(
+    borrowed, monkeypatch, of_experts, percent
+):
     config = MIXTURE.config()
     spec = ModelSpec(config, random_checkpoint("", config, "f32").formats, 64, 320, kv_type="f32")
     devices = Devices.find(DeviceOptions.parse(nthreads=1, cpu_moe=True))
     monkeypatch.setattr(prompt_probe, "_RUNS", 1)
-    rates = prompt_probe.prompt_rates(devices, small := probe.miniature(devices, spec))
+    rates = prompt_probe.prompt_rates(devices, small := probe.miniature(devices, spec), of_experts)
     assert rates.cpu > 0 and rates.upload > 0 and borrowed == [32, 32, 512, 512]
     monkeypatch.setattr("dllama.backends.cpu.weights.WeightStore.lend", _zeros)
-    with pytest.raises(DllamaError, match=r"with borrowed weights, .* is off by 100%"):
-        prompt_probe.prompt_rates(devices, small)
+    with pytest.raises(DllamaError, match=rf"with borrowed weights, .* is off by {percent}%"):
+        prompt_probe.prompt_rates(devices, small, of_experts)
 
 
 def _zeros(store, weight):

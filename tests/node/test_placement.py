@@ -49,6 +49,7 @@ class Desktop:
         self.gpu = Gpu(0, "card", "discrete", 24 * GIB, 24 * GIB, ("dot", "portable"), True, GIB)
         self.free, self.cpu_reads, self.gpu_reads = 64 * GIB, 50e9, 400e9
         self.rates = PromptRates(cpu=1 / 300e9, gpu=1 / 8000e9, upload=1 / 25e9)
+        self.rates_for_all = {}  # how they differ when the GPU holds nothing itself
         self.prompt_probes, self.turn = 0, 50e-6
         patch.setattr(devices_module, "list_gpus", lambda driver: [self.gpu])
         patch.setattr(machine, "free_memory", lambda: self.free)
@@ -68,11 +69,11 @@ class Desktop:
         waits *= 0 < share < 1
         return read * max(share / self.gpu_reads, (1 - share) / self.cpu_reads) + waits
 
-    def _prompt(self, devices, small):
+    def _prompt(self, devices, small, of_experts):
         self.prompt_probes += 1
         if not self.rates:
             raise DllamaError("it garbles them")
-        return self.rates
+        return self.rates if of_experts else replace(self.rates, **self.rates_for_all)
 
 
 @pytest.fixture
@@ -118,6 +119,18 @@ def test_a_quick_card_takes_whole_layers_though_the_probe_shows_no_turns(box):
     box.cpu_reads, box.gpu_reads, box.turn = 100e9, 500e9, 0
     devices, _ = start(MIXTURE, max_gpu_memory="8G")
     assert devices.shards(MIXTURE, MIXTURE.whole)[1].whole_layers > 10
+
+
+def test_a_hybrid_is_judged_by_long_steps_that_leave_its_state_on_the_gpu(box):
+    """An H200's rates. With nothing of its own, it waits for the CPU's scans."""
+    box.cpu_reads, box.gpu_reads, box.turn = 83e9, 713e9, 35e-6
+    box.rates = PromptRates(cpu=1.8e-12, gpu=2.8e-14, upload=2.6e-11)
+    box.rates_for_all = {"cpu": 1.1e-12, "gpu": 2.6e-13, "upload": 3.8e-11}
+    spec = shape("qwen3.5-35b-a3b", 2112)
+    devices, _ = start(spec, max_gpu_memory="8G")
+    assert devices.options.by_layers and devices.long_rows.stop == 2049
+    assert devices.long_rows.start < 600 and box.prompt_probes == 2
+    assert start(spec, cpu_moe=True)[0].long_rows.start < 600
 
 
 def test_a_gpu_that_is_little_quicker_shares_each_layers_experts(box):
