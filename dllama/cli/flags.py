@@ -76,9 +76,7 @@ def add_node_flags(parser: argparse.ArgumentParser) -> None:
     add("--gpu-layers", type=int, metavar="N", help="put the last N layers on the GPU instead")
     add("--gpu-index", type=int, nargs="+", metavar="I", help="which GPUs: see `dllama devices`")
     add("--gpu-driver", type=word, choices=get_args(GpuDriver), help="(default: vulkan)")
-    add(
-        "--cpu-moe", action="store_true", help="a mixture's experts on the CPU, the rest on the GPU"
-    )
+    add("--cpu-moe", action="store_true", help="routed experts on the CPU, the rest on the GPU")
     add("--max-memory", metavar="SIZE", help="the most that this node may hold, as in 6G")
     add("--assume-memory", metavar="SIZE", help="count on this much RAM, whatever looks free")
     add("--max-gpu-memory", metavar="SIZE", help="the most that each GPU may hold, as in 8G")

@@ -32,7 +32,8 @@ def aligned(rows: Iterable[Sequence[str]], indent: str = "") -> str:
 def describe(spec: "ModelSpec", shard: Shard) -> str:
     if shard.is_empty:
         return "only long prompts"
-    pairs = zip(shard.units, spec.units, strict=True)
+    pairs = [*zip(shard.units, spec.units, strict=True)]
+    pairs += [pair for pair in zip(shard.dense, spec.dense_units, strict=False) if pair[0]]
     blocks = dict.fromkeys(f"{len(units.of(span))} {units.noun}" for span, units in pairs)
     layers = f"layers {shard.layers.start}-{shard.layers.stop - 1}"
     if shard.whole_layers:

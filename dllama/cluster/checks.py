@@ -54,7 +54,7 @@ def check_shard(spec: ModelSpec, shard: Shard) -> None:
     require(
         len(spans) == len(sizes)
         and all(map(_within, spans, map(len, sizes)))
-        and not (shard.is_empty or shard.whole_layers),
+        and not (shard.is_empty or shard.whole_layers or shard.dense),
         "the shard lies outside the model",
     )
     config = spec.config

@@ -1,5 +1,7 @@
 """The part of a model that one device holds."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 
@@ -27,12 +29,23 @@ class Span(Struct, frozen=True, array_like=True):
 EMPTY = Span(0, 0)
 
 
+class Part(NamedTuple):
+    """Of one block."""
+
+    units: Span
+    dense: Span = EMPTY  # of its dense units, if it is sparse
+
+    def __bool__(self) -> bool:
+        return bool(self.units or self.dense)
+
+
 class Shard(Struct, frozen=True):
     layers: Span
     units: tuple[Span, ...]  # of each of the config's distinct blocks, in all those layers
     vocab: Span  # rows of the output head; empty unless the shard has the last layer
     reduces: bool  # other shards hold the rest of these layers, so an all-reduce ends each block
     whole_layers: int = 0  # of a GPU's reducing shard: it has this many first layers to itself
+    dense: tuple[Span, ...] = ()  # of a device's: each block's, unless they go with its units
 
     @property
     def shared_layers(self) -> Span:
@@ -46,4 +59,4 @@ class Shard(Struct, frozen=True):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.layers and (any(self.units) or self.vocab or self.whole_layers))
+        return not (self.layers and any((*self.units, *self.dense, self.vocab, self.whole_layers)))

@@ -10,17 +10,17 @@ from typing import NamedTuple
 from dllama.graph.graph import Graph, Segment
 from dllama.graph.long_steps import BorrowedAttend, BorrowingGraph, OnCpu, cache_copy
 from dllama.graph.ops import Op, Stateful
-from dllama.graph.shard import Shard, Span
+from dllama.graph.shard import Part, Shard, Span
 from dllama.models.builder import RESIDUAL, Builder
 from dllama.models.spec import ModelSpec
 from dllama.models.stack import (
     needs_every_row,
     ops_before,
     ops_to_finish,
+    part_in,
     partial_sum,
     rest_of_sublayer,
     sublayers_in,
-    units_in,
 )
 
 
@@ -72,7 +72,7 @@ def build_borrowing(
     if (gpu.shard.vocab or cpu.shard.vocab) and sublayers[-1][0] >= needs_every_row(spec):
         sublayers.pop()  # it would serve only the head
     for index, sublayer in sublayers:
-        own, lent = (units_in(spec, shard, sublayer) for shard in (gpu.shard, cpu.shard))
+        own, lent = (part_in(spec, shard, sublayer) for shard in (gpu.shard, cpu.shard))
         before = ops_before(b, spec, index)
         if any(sublayer.layer in span for span in shared):
             ops += host_turns.stand_in(before)
@@ -96,7 +96,7 @@ def build_borrowing(
 
 
 def _shared_sublayer(
-    b: Builder, spec: ModelSpec, index: int, own: Span, lent: Span, turns: _CpuTurns
+    b: Builder, spec: ModelSpec, index: int, own: Part, lent: Part, turns: _CpuTurns
 ) -> list[Op]:
     sublayer = spec.config.sublayers[index]
     ops = partial_sum(b, sublayer, own)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import starmap
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
@@ -9,7 +10,7 @@ from msgspec import Meta, Struct, structs
 from dllama.graph.graph import FloatType
 from dllama.graph.long_steps import MAX_LONG_ROWS
 from dllama.graph.pools import PAGE_POSITIONS, Pool
-from dllama.graph.shard import Shard, Span
+from dllama.graph.shard import Part, Shard, Span
 from dllama.graph.step import USUAL_STEP_ROWS, most_rows
 from dllama.graph.weight_formats import FORMATS
 from dllama.models.amendments import Amendment
@@ -79,6 +80,22 @@ class ModelSpec(Struct, frozen=True, dict=True):
     def units(self) -> tuple[Units, ...]:
         """Of each distinct block."""
         return tuple(block.units(self.config.dim, self.grain) for block in self.config.blocks)
+
+    @cached_property
+    def dense_units(self) -> tuple[Units, ...]:
+        return tuple(block.dense_units(self.grain) for block in self.config.blocks)
+
+    def part(self, kind: int, units: Span) -> Part:
+        """With the same share of that block's dense units."""
+        dense, whole = len(self.dense_units[kind].all), len(self.units[kind].all)
+        edges = ((2 * edge * dense + whole) // (2 * whole) for edge in (units.start, units.stop))
+        return Part(units, Span(*edges))
+
+    def parts(self, shard: Shard) -> list[Part]:
+        """Of each distinct block, in the layers that are not its `whole_layers`."""
+        if shard.dense:
+            return [*map(Part, shard.units, shard.dense)]
+        return [*starmap(self.part, enumerate(shard.units))]
 
     @cached_property
     def whole(self) -> Shard:

@@ -11,7 +11,7 @@ from dllama.errors import UsageError
 from dllama.graph.graph import Graph, Segment
 from dllama.graph.ops import Head, Normalize, Op
 from dllama.graph.passes import live_buffers
-from dllama.graph.shard import EMPTY, Shard, Span
+from dllama.graph.shard import EMPTY, Part, Shard, Span
 from dllama.models.builder import MIXTURE, RESIDUAL, Builder
 from dllama.models.config import Sublayer
 from dllama.models.spec import ModelSpec
@@ -40,12 +40,12 @@ def build_shard(spec: ModelSpec, shard: Shard) -> ShardWork:
     b = Builder(spec)
     alone, apart = (dict[int, tuple[list[Op], str | None]]() for _ in range(2))
     for index, sublayer in sublayers_in(spec, shard.layers):
-        units = units_in(spec, shard, sublayer)
+        part = part_in(spec, shard, sublayer)
         if sublayer.layer not in shard.shared_layers:
-            whole = ops_before(b, spec, index) + rest_of_sublayer(b, spec, index, units)
+            whole = ops_before(b, spec, index) + rest_of_sublayer(b, spec, index, part)
             alone[index] = whole, RESIDUAL
-        elif units:
-            apart[index] = partial_sum(b, sublayer, units), b.sum.buffer
+        elif part:
+            apart[index] = partial_sum(b, sublayer, part), b.sum.buffer
     if shard.vocab:
         runs = apart if shard.reduces or spec.yields_residuals else alone
         runs[len(spec.config.sublayers)] = head(b, spec, shard.vocab), None
@@ -56,11 +56,11 @@ def build_shard(spec: ModelSpec, shard: Shard) -> ShardWork:
     return ShardWork(b.graph(segments), list(apart))
 
 
-def units_in(spec: ModelSpec, shard: Shard, sublayer: Sublayer) -> Span:
+def part_in(spec: ModelSpec, shard: Shard, sublayer: Sublayer) -> Part:
     if sublayer.layer not in shard.layers:
-        return EMPTY
+        return Part(EMPTY)
     is_whole = sublayer.layer < shard.layers.start + shard.whole_layers
-    return (spec.whole if is_whole else shard).units[sublayer.kind]
+    return spec.parts(spec.whole if is_whole else shard)[sublayer.kind]
 
 
 def build_host(spec: ModelSpec, layers: Span) -> HostWork:
@@ -88,9 +88,9 @@ def build_host(spec: ModelSpec, layers: Span) -> HostWork:
     return HostWork(b.graph(segments), all_reduces)
 
 
-def partial_sum(b: Builder, sublayer: Sublayer, units: Span) -> list[Op]:
+def partial_sum(b: Builder, sublayer: Sublayer, part: Part) -> list[Op]:
     _enter(b, sublayer)
-    sublayer.block.build(b, units)
+    sublayer.block.build_part(b, part)
     return b.take_ops()
 
 
@@ -150,13 +150,13 @@ def ops_to_finish(b: Builder, sublayer: Sublayer) -> list[Op]:
     return b.take_ops()
 
 
-def rest_of_sublayer(b: Builder, spec: ModelSpec, index: int, units: Span) -> list[Op]:
+def rest_of_sublayer(b: Builder, spec: ModelSpec, index: int, part: Part) -> list[Op]:
     """What follows `ops_before`, where no other shard adds to the sum."""
     sublayer = spec.config.sublayers[index]
     finish = ops_to_finish(b, sublayer)
     if not finish:
         b.sum = b.residual.part(0, b.sum.width)
-    sublayer.block.build(b, units)
+    sublayer.block.build_part(b, part)
     return [*b.take_ops(), *finish]
 
 

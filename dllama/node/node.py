@@ -115,8 +115,8 @@ class Node:
         for program, _, (graph, starts), _ in self._parts:
             for index, (start, segment) in enumerate(zip(starts, graph.segments, strict=True)):
                 phase = phases.setdefault(start, Phase())
-                phase.segments.append((program, index))
-                phase.inputs, phase.ends_in_head = segment.inputs, segment.output is None
+                phase.segments.append((program, index, segment.inputs))
+                phase.ends_in_head = segment.output is None
         self._phases = [phases[start] for start in sorted(phases)]
         self._loop.read_routers_ahead(self._phases)
         self._yields = spec.yields_residuals and len(spec.config.layers) - 1 in held

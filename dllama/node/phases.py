@@ -35,10 +35,9 @@ class Peers(Protocol):
 
 @dataclass
 class Phase:
-    """Segments that run at the same time."""
+    """Segments that run at the same time, each with its inputs."""
 
-    segments: list[tuple[Program, int]] = field(default_factory=list)
-    inputs: tuple[str, ...] = (RESIDUAL,)
+    segments: list[tuple[Program, int, tuple[str, ...]]] = field(default_factory=list)
     all_reduce: AllReduce | None = None  # without one, the output is the next residual
     ends_in_head: bool = False
 
@@ -77,7 +76,8 @@ class StepLoop:
             routing = phase.all_reduce.before if phase.all_reduce else None
             if latest and self._host and routing is not None:
                 latest[0].read_router_after(latest[1], self._host, routing)
-            latest = next(((p, i) for p, i in phase.segments if isinstance(p, CpuProgram)), latest)
+            on_cpu = ((p, i) for p, i, _ in phase.segments if isinstance(p, CpuProgram))
+            latest = next(on_cpu, latest)
 
     def run(
         self,
@@ -177,13 +177,13 @@ def _taker(total: Floats, accumulate: bool) -> Callable[[Floats], None]:
 
 def _compute(phase: Phase, buffers: dict[str, Floats], target: str) -> Floats:
     """The sum of the devices' outputs. A head is only started, and leaves the residual as it is."""
-    inputs, total = [buffers[name] for name in phase.inputs], None
+    total = None
     try:
-        for program, segment in phase.segments:
-            program.submit(segment, *inputs)
+        for program, segment, inputs in phase.segments:
+            program.submit(segment, *[buffers[name] for name in inputs])
         if phase.ends_in_head:
             return buffers[target]
-        for program, _ in phase.segments:
+        for program, _, _ in phase.segments:
             total = program.collect() if total is None else total + program.collect()
     except DllamaError as error:
         raise DllamaError(f"{program.device}: {error}") from None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dllama.graph.graph import Graph
 from dllama.graph.ops import Op
 from dllama.graph.passes import bytes_read
-from dllama.graph.shard import Shard, Span
+from dllama.graph.shard import Part, Shard, Span
 from dllama.models.builder import Builder
 from dllama.models.spec import ModelSpec
 from dllama.models.stack import build_host, head, partial_sum
@@ -48,17 +48,18 @@ class Costs:
         self._counts, self._sublayer = cache(self._counts_in), cache(self._build_sublayer)
         self.head, self.host = cache(self._build_head), cache(self._build_host)
 
-    def block(self, kind: int, layers: Span, units: Span) -> Cost:
+    def block(self, kind: int, layers: Span, part: Part) -> Cost:
         """Of one distinct block, in all those layers."""
         held = read = 0.0
-        for index, count in self._counts(kind, layers) if units else ():
-            cost = self._sublayer(index, units)
+        for index, count in self._counts(kind, layers) if part else ():
+            cost = self._sublayer(index, part)
             held, read = held + count * cost.held, read + count * cost.read
         return Cost(held, read)
 
     def blocks(self, shard: Shard) -> list[Cost]:
         if not shard.whole_layers:
-            return [self.block(kind, shard.layers, units) for kind, units in enumerate(shard.units)]
+            parts = enumerate(self.spec.parts(shard))
+            return [self.block(kind, shard.layers, part) for kind, part in parts]
         shared = replace(shard, layers=shard.shared_layers, whole_layers=0)
         own = replace(self.spec.whole, layers=Span(shard.layers.start, shared.layers.start))
         return [total([*pair]) for pair in zip(self.blocks(own), self.blocks(shared), strict=True)]
@@ -67,9 +68,9 @@ class Costs:
         pairs = zip(self.spec.config.sublayers, self._alike, strict=True)
         return [*Counter(i for sub, i in pairs if sub.kind == kind and sub.layer in layers).items()]
 
-    def _build_sublayer(self, index: int, units: Span) -> Cost:
+    def _build_sublayer(self, index: int, part: Part) -> Cost:
         b = Builder(self.spec)
-        ops = partial_sum(b, self.spec.config.sublayers[index], units)
+        ops = partial_sum(b, self.spec.config.sublayers[index], part)
         return _cost(b.graph([]), ops)
 
     def _build_head(self, vocab: Span) -> Cost:

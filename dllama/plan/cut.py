@@ -55,26 +55,30 @@ def cut_for_devices(
         on_gpus = _with_layers(shard, Span(border, shard.layers.stop))
         on_cpu = _with_layers(shard, Span(shard.layers.start, border))
         return [on_cpu, *cut(costs, "pipeline", on_gpus, gpu_shares)]
-    is_sparse = [block.is_sparse for block in spec.config.blocks]
-    if options.cpu_moe and any(is_sparse):
-        share, whole_layers = options.expert_share, 0
-        if options.by_layers:
-            counts = range(min(int(share * len(shard.layers)) + 1, len(shard.layers)))
-            whole_layers = max(
-                n for n in counts if spec.config.can_cut_before(shard.layers.start + n)
-            )
-        shares = (1.0, 0.0) if options.by_layers else (1 - share, share)
-        pairs = zip(shard.units, is_sparse, strict=True)
-        spans = [
-            _cut_span(units, shares, 1) if sparse else [EMPTY, units] for units, sparse in pairs
-        ]
-        experts, rest = zip(*spans, strict=True)
-        on_gpus = replace(shard, units=rest, reduces=True, whole_layers=whole_layers)
-        on_cpu = Shard(on_gpus.shared_layers, experts, EMPTY, True)
-        return [on_cpu, *([on_gpus] if whole_layers else cut(costs, "tensor", on_gpus, gpu_shares))]
+    if options.cpu_moe and spec.config.is_sparse:
+        return _cut_experts(costs, shard, options, gpu_shares)
     fraction = 1.0 if options.fraction is None else options.fraction
     gpu_parts = [fraction * share / sum(gpu_shares) for share in gpu_shares]
     return cut(costs, "tensor", shard, [1 - fraction, *gpu_parts])
+
+
+def _cut_experts(
+    costs: Costs, shard: Shard, options: DeviceOptions, gpu_shares: Sequence[float]
+) -> list[Shard]:
+    """The CPU gets only routed experts. The GPUs run the shared ones meanwhile."""
+    config, share, whole_layers = costs.spec.config, options.expert_share, 0
+    if options.by_layers:
+        counts = range(min(int(share * len(shard.layers)) + 1, len(shard.layers)))
+        whole_layers = max(n for n in counts if config.can_cut_before(shard.layers.start + n))
+    shares = (1.0, 0.0) if options.by_layers else (1 - share, share)
+    pairs = zip(shard.units, config.blocks, strict=True)
+    spans = [_cut_span(units, shares, 1) if b.is_sparse else [EMPTY, units] for units, b in pairs]
+    experts, rest = zip(*spans, strict=True)
+    on_gpus = replace(shard, units=rest, reduces=True, whole_layers=whole_layers)
+    on_cpu = Shard(on_gpus.shared_layers, experts, EMPTY, True, dense=(EMPTY,) * len(experts))
+    parts = [on_gpus] if whole_layers else cut(costs, "tensor", on_gpus, gpu_shares)
+    dense = (_cut_span(part.dense, gpu_shares, 1) for part in costs.spec.parts(shard))
+    return [on_cpu, *(replace(p, dense=tuple(own)) for p, *own in zip(parts, *dense, strict=True))]
 
 
 def _cut_span(span: Span, shares: Sequence[float], step: int, at_least: int = 0) -> _Spans:
@@ -169,7 +173,8 @@ class _TensorCut:
     def _held(self, kind: int, spans: _Spans) -> list[float]:
         if kind == self._head:
             return [self._costs.head(span).held for span in spans]
-        return [self._costs.block(kind, self._shard.layers, span).held for span in spans]
+        parts = (self._costs.spec.part(kind, span) for span in spans)
+        return [self._costs.block(kind, self._shard.layers, part).held for part in parts]
 
 
 def _cut_layers(costs: Costs, shard: Shard, shares: Sequence[float]) -> list[Shard]:

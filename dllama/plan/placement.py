@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dllama.graph.passes import pool_users
 from dllama.graph.pools import VALUE_BYTES
-from dllama.graph.shard import Shard
+from dllama.graph.shard import EMPTY, Shard
 from dllama.models.spec import ModelSpec
 from dllama.models.stack import build_shard
 from dllama.plan.borrowing import PromptRates
-from dllama.plan.costs import Costs
+from dllama.plan.costs import Costs, total
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 4096, 256  # of the request that they compete on
 _LEAST_TURN = 25e-6  # a probe finds it as a small difference, which noise can wipe out
@@ -66,8 +68,12 @@ class Judge:
     def __init__(self, costs: Costs, shard: Shard, rates: Rates, one_gpu: bool) -> None:
         self._by_layers = one_gpu and not shard.reduces
         config, self._rates = costs.spec.config, rates
-        self._blocks, self._head = costs.blocks(shard), costs.head(shard.vocab)
-        self._sparse = [block.is_sparse for block in config.blocks]
+        none = (EMPTY,) * len(shard.units)
+        dense = tuple(part.dense for part in costs.spec.parts(shard))
+        shared_experts = total(costs.blocks(replace(shard, units=none, dense=dense)))
+        self._blocks = [*costs.blocks(replace(shard, dense=none)), shared_experts]
+        self._sparse = [*(block.is_sparse for block in config.blocks), False]
+        self._head, self._has_shared_experts = costs.head(shard.vocab), any(dense)
         self._sublayers = sum(sublayer.layer in shard.layers for sublayer in config.sublayers)
         context = costs.spec.context  # the reply needs room in it too
         self._prompt = min(_PROMPT_TOKENS, max(context - _REPLY_TOKENS, context // 2))
@@ -100,7 +106,7 @@ class Judge:
         turn = max(rates.beside_experts if placement.of_experts else rates.all_reduce, _LEAST_TURN)
         if placement.by_layers:
             turn *= 1 - placement.share
-        elif placement.of_experts and placement.share:
+        elif placement.of_experts and placement.share and not self._has_shared_experts:
             turn *= _WITH_EXPERTS
         return work + (set(shares) not in ({0}, {1})) * self._sublayers * turn
 

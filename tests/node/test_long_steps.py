@@ -26,7 +26,7 @@ from support.engines import (
 )
 from support.graphs import worst_row_error
 from support.shapes import SMALL
-from support.tiny_models import LATER_FOLDERS, ONE_OF_EACH, TinyModel, slow
+from support.tiny_models import LATER_FOLDERS, ONE_OF_EACH, SHARING_NAMES, TinyModel, slow
 from support.variants_vulkan import assert_nothing_invalid, backend_module, require_vulkan
 from support.workers import running_workers
 
@@ -92,6 +92,12 @@ def test_a_gpu_with_whole_layers_before_those_that_it_shares(borrowed, whole_lay
 
 @pytest.mark.parametrize("name", slow(["gpt-oss", "qwen3.5-moe", "glm5.3", "deepseek-v4"]))
 def test_whole_layers_first_in_other_mixtures(borrowed, whole_layers_first, name):
+    compare(lambda **given: tiny_engine(name, **given), 32, **CPU_MOE)
+    assert borrowed == [30]
+
+
+@pytest.mark.parametrize("name", slow(SHARING_NAMES))
+def test_a_gpu_adds_its_shared_expert_to_the_borrowed_ones(borrowed, name):
     compare(lambda **given: tiny_engine(name, **given), 32, **CPU_MOE)
     assert borrowed == [30]
 

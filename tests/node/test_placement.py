@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import re
 from contextlib import suppress
 from types import SimpleNamespace
@@ -129,8 +130,9 @@ def test_a_hybrid_is_judged_by_long_steps_that_leave_its_state_on_the_gpu(box):
     spec = shape("qwen3.5-35b-a3b", 2112)
     devices, _ = start(spec, max_gpu_memory="8G")
     assert devices.options.by_layers and devices.long_rows.stop == 2049
-    assert devices.long_rows.start < 600 and box.prompt_probes == 2
-    assert start(spec, cpu_moe=True)[0].long_rows.start < 600
+    for placed in (devices, start(spec, cpu_moe=True)[0]):
+        least = break_even(box.rates, Costs(spec), *placed.shards(spec, spec.whole))
+        assert placed.long_rows.start == math.ceil(least) and box.prompt_probes == 2
 
 
 def test_a_gpu_that_is_little_quicker_shares_each_layers_experts(box):

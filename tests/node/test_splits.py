@@ -25,6 +25,7 @@ from support.tiny_models import (
     LATER_FOLDERS,
     LATER_GGUFS,
     ONE_OF_EACH,
+    SHARING_NAMES,
     TINY_MODELS,
     TinyModel,
     edited_folder,
@@ -115,8 +116,16 @@ def test_whole_layers_on_a_gpu(vulkan, layers, shards):
     check(LLAMA, shards, accelerator=None, gpu_layers=layers)
 
 
-def test_experts_on_the_cpu_and_the_rest_on_a_gpu(vulkan):
-    check(MIXTURE, 2, accelerator=None, cpu_moe=True)
+@pytest.mark.parametrize("name", ["qwen3-moe", SHARING_NAMES[0], *slow(SHARING_NAMES[1:])])
+def test_routed_experts_on_the_cpu_and_the_rest_on_a_gpu(vulkan, name):
+    check(TinyModel(name), 2, accelerator=None, cpu_moe=True)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("name", slow(["glm4-moe", "gemma4-moe"]))
+def test_shared_experts_on_one_nodes_gpu_and_other_nodes_cpus(vulkan, cpu_workers, name, split):
+    flags = {"accelerator": None, "cpu_moe": True}
+    check(TinyModel(name), None, workers=cpu_workers[:2], split=split, **flags)
 
 
 @pytest.mark.parametrize("split", SPLITS)

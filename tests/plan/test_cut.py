@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from dllama.cluster.checks import check_shard
-from dllama.errors import UsageError
+from dllama.errors import DllamaError, UsageError
 from dllama.graph.shard import Span
 from dllama.graph.weight_formats import FORMATS
 from dllama.models.blocks.rwkv_channel_mix import RwkvChannelMix
@@ -180,6 +180,25 @@ def test_whole_layers_on_one_nodes_gpu_are_planned_for_full_steps():
     spec = replace(big_mixture(), context=1024)
     _, on_gpu = cut_for_devices(spec, spec.whole, DeviceOptions(gpu_layers=24), [1])
     assert footprint(spec, on_gpu, spec.whole).scratch == footprint(spec, spec.whole).scratch
+
+
+@pytest.mark.parametrize("gpu_shares", [[1], [2, 1]], ids=str)
+@pytest.mark.parametrize("expert_share", [0, 0.3])
+def test_gpus_beside_experts_in_ram_hold_all_of_their_nodes_shared_expert(gpu_shares, expert_share):
+    config = SHAPES["glm-4.7-flash"]
+    spec = ModelSpec(config, random_checkpoint("", config, "q4_0").formats, 1024, config.vocab)
+    options = DeviceOptions(cpu_moe=True, expert_share=expert_share)
+
+    def channels(shard):
+        weight = build_shard(spec, shard).graph.weights.get("blk.1.ffn_up_shexp.weight")
+        return weight.rows if weight else Span(0, 0)
+
+    for node in (spec.whole, *cut_model(spec, "tensor", [2, 1])):
+        on_cpu, *on_gpus = cut_for_devices(spec, node, options, gpu_shares)
+        assert not channels(on_cpu) and all(map(channels, on_gpus))
+        assert_tile([*map(channels, on_gpus)], channels(node))
+        with pytest.raises(DllamaError, match="lies outside the model"):
+            check_shard(spec, on_gpus[0])
 
 
 def test_the_footprint_counts_logits_and_the_experts_scratch():

@@ -42,6 +42,17 @@ HYBRID_NAMES = (
 )
 GEMMA4_NAMES = "gemma4", "gemma4-moe", "gemma4-e"
 STREAM_NAMES = "flash-next", "qwen4", "deepseek-v4", "glm5.3"
+# Mixtures that have a shared expert.
+SHARING_NAMES = (
+    "qwen3.5-moe",
+    "deepseek-v3",
+    "nemotron-h-moe",
+    "nemotron-h-latent",
+    "gemma4-moe",
+    "flash-next",
+    "deepseek-v4",
+    "glm5.3",
+)
 # Of these, `make test` runs one case on the CPU and one on workers. The other cases are `slow`.
 LATER_NAMES = (
     "smollm3",

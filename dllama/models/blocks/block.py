@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dllama.formats.tensor import Shape
 from dllama.graph.pools import Pool
-from dllama.graph.shard import Span
+from dllama.graph.shard import Part, Span
 
 if TYPE_CHECKING:
     from dllama.models.builder import Builder
@@ -102,6 +102,14 @@ class Block(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     def build(self, b: "Builder", units: Span) -> None:
         """Writes the ops that put these units' part in `b.sum`."""
         raise NotImplementedError
+
+    def dense_units(self, grain: Grain) -> Units:
+        """Of a sparse block: what every token reads beside its units. A GPU may take it apart."""
+        return Units("shared channels", 0)
+
+    def build_part(self, b: "Builder", part: Part) -> None:
+        """In place of `build`, for a block that has dense units. Either span may be empty."""
+        self.build(b, part.units)
 
     def before(self, b: "Builder") -> None:
         """Writes the ops whose results all shards need, or must agree on."""

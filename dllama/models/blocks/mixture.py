@@ -2,12 +2,12 @@
 
 A unit is one block of one expert's channels. Units run through all experts' first block, then
 their second. A cut between two blocks shares out every token's work evenly; a cut within one
-does so on average, and can give a device any share of the memory. Of a shared expert, which
-every token uses, a shard has the same share of the channels.
+does so on average, and can give a device any share of the memory. The dense units are the channels
+of a shared expert, which every token uses.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from dllama.errors import UsageError
 from dllama.formats.tensor import Shape
 from dllama.graph.formula import Columns, Spread, sigmoid
 from dllama.graph.ops import Activation, Add, Experts, MatMul, Norm, Route, Scoring
-from dllama.graph.shard import Span
+from dllama.graph.shard import Part, Span
 from dllama.models.blocks.block import (
     SAMPLE_WIDTH,
     Block,
@@ -51,6 +51,7 @@ class Mixture(Block, frozen=True, kw_only=True):
     routed_scale: Positive = 1.0
     shared: Annotated[int, Meta(ge=0, le=1 << 20)] = 0  # the channels of the shared expert
     shared_gate: bool = False  # one sigmoid multiplies its output
+    shared_down: ClassVar[str] = "ffn_down_shexp"
 
     def tensors(self, dim: int) -> dict[str, Declared]:
         routed = matrices(dim, self.hidden, self.activation, "_exps", self.experts)
@@ -72,6 +73,10 @@ class Mixture(Block, frozen=True, kw_only=True):
     def units(self, dim: int, grain: Grain) -> Units:
         blocks = len(channels(self.hidden, grain("ffn_down_exps")).all)
         return Units("expert slices", blocks * self.experts, step=self.experts)
+
+    def dense_units(self, grain: Grain) -> Units:
+        size = channels(self.shared, grain(self.shared_down)).size if self.shared else 1
+        return super().dense_units(grain)._replace(whole=self.shared, size=size)
 
     @property
     def is_sparse(self) -> bool:
@@ -97,14 +102,15 @@ class Mixture(Block, frozen=True, kw_only=True):
             scale=self.routed_scale,
         )
 
-    def build(self, b: "Builder", units: Span) -> None:
+    def build_part(self, b: "Builder", part: Part) -> None:
         """The residual may be the sum, so all that reads it comes before the first addition."""
-        own = self.part_of(b, units, self.shared, "ffn_down_shexp")
+        own = self.dense_units(b.grain).of(part.dense)
         shared = self._shared_channels(b, own) if own else None
-        self.add_experts(b, units)
+        if part.units:
+            self.add_experts(b, part.units)
         if shared:
-            down = b.weight("ffn_down_shexp", columns=own)
-            b.add(MatMul(shared.buffer, b.sum.buffer, (down,), accumulate=True, label="down"))
+            down, adds = b.weight(self.shared_down, columns=own), b.accumulates or bool(part.units)
+            b.add(MatMul(shared.buffer, b.sum.buffer, (down,), accumulate=adds, label="down"))
 
     def add_experts(self, b: "Builder", units: Span) -> None:
         self.mix(b, units, b.residual.buffer, b.input_norm("ffn_norm"), b.sum.buffer, b.accumulates)
@@ -137,16 +143,6 @@ class Mixture(Block, frozen=True, kw_only=True):
                 down_bias=None if blocks.start else bias("ffn_down_exps", None),  # once an expert
             )
             b.add(op)
-
-    def part_of(self, b: "Builder", units: Span, count: int, reader: str) -> Span:
-        """The share of that many dense channels which goes with these units."""
-        if not count:
-            return Span(0, 0)
-        dense, whole = channels(count, b.grain(reader)), self.units(b.dim, b.grain).whole
-        edges = (
-            (2 * edge * len(dense.all) + whole) // (2 * whole) for edge in (units.start, units.stop)
-        )
-        return dense.of(Span(*edges))
 
     def _shared_channels(self, b: "Builder", own: Span) -> Columns:
         hidden = hidden_channels(b, own, self.activation, b.input_norm("ffn_norm"), "_shexp")

@@ -5,11 +5,11 @@ sum, so the two sums stay apart until `finish`.
 """
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from dllama.errors import not_implemented
 from dllama.graph.ops import MatMul, Normalize
-from dllama.graph.shard import Span
+from dllama.graph.shard import Part
 from dllama.models.blocks.block import Declared, vector, weights
 from dllama.models.blocks.feed_forward import hidden_channels
 from dllama.models.blocks.mixture import Mixture
@@ -22,6 +22,8 @@ _POST_NORMS = "post_ffw_norm_1", "post_ffw_norm_2"
 
 
 class TwoSumMixture(Mixture, frozen=True, kw_only=True):
+    shared_down: ClassVar[str] = "ffn_down"
+
     def tensors(self, dim: int) -> dict[str, Declared]:
         found = {name.replace("_shexp", ""): each for name, each in super().tensors(dim).items()}
         vectors = "router_norm", "pre_ffw_norm_2", *_POST_NORMS, "layer_output_scale"
@@ -35,17 +37,20 @@ class TwoSumMixture(Mixture, frozen=True, kw_only=True):
         scales = b.weight("ffn_down_exps", kind="scale")
         b.add(dataclasses.replace(self.route(b, b.norm("router_norm")), expert_scales=scales))
 
-    def build(self, b: "Builder", units: Span) -> None:
+    def build_part(self, b: "Builder", part: Part) -> None:
         shared, routed = b.sum.split(2)
-        if own := self.part_of(b, units, self.shared, "ffn_down"):
+        if own := self.dense_units(b.grain).of(part.dense):
             hidden = hidden_channels(b, own, self.activation, b.norm("ffn_norm"))
-            down = b.weight("ffn_down", columns=own)
+            down = b.weight(self.shared_down, columns=own)
             b.add(MatMul(hidden.buffer, shared.buffer, (down,), label="down"))
         else:
             b.map(shared, 0.0)
-        mixed, norm = b.buffer("routed", b.dim), b.norm("pre_ffw_norm_2")
-        self.mix(b, units, b.residual.buffer, norm, mixed.buffer, accumulate=False)
-        b.map(routed, mixed)
+        if part.units:
+            mixed, norm = b.buffer("routed", b.dim), b.norm("pre_ffw_norm_2")
+            self.mix(b, part.units, b.residual.buffer, norm, mixed.buffer, accumulate=False)
+            b.map(routed, mixed)
+        else:
+            b.map(routed, 0.0)
 
     def finish(self, b: "Builder") -> None:
         shared, routed = sums = b.sum.split(2)
