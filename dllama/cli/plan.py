@@ -63,7 +63,7 @@ def _nodes(decision: Decision, survey: Survey) -> Iterator[dict[str, Any]]:
             "share": plan.shares[rank] if cost else 0.0,
             "weight_bytes": cost.weights if cost else 0,
             "memory_bytes": offer.resident_bytes + memory[decision.names[rank]].needed,
-            "free_bytes": offer.resident_bytes + offer.capacity.memory,
+            "free_bytes": offer.resident_bytes + memory[decision.names[rank]].offered,
             "decode_tps": cost and reading / cost.read_per_token,
             "alone_decode_tps": reading / whole.read_per_token,
             "delay_seconds": link and link.delay,

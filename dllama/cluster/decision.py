@@ -15,9 +15,10 @@ from dllama.models.decoder import stored_key
 from dllama.models.spec import ModelSpec
 from dllama.node.layout import Memory
 from dllama.node.runner import ROOT
-from dllama.plan.choose import Plan, Planner, fit_context, least_wanted
+from dllama.plan.choose import Planner
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import Split, cut_model
+from dllama.plan.fitting import Plan, fit_context, least_wanted
 from dllama.plan.survey import Capacity, Survey
 
 

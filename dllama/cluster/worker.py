@@ -157,7 +157,8 @@ class _Session:
 
     def _fill(self, assignment: m.Assign) -> Node:
         spec, shard, keeper = assignment.spec, assignment.shard, self._keeper
-        need, room = footprint(spec, shard).memory, automatic.capacity(keeper.devices, spec).memory
+        cost, offer = footprint(spec, shard), automatic.capacity(keeper.devices, spec)
+        need, room = cost.memory, offer.for_shard(cost).memory
         if need > room:
             raise DllamaError(
                 f"its shard needs {format_size(need)}, but {format_size(room)} is free"

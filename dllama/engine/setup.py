@@ -19,7 +19,7 @@ from dllama.node.health import Health
 from dllama.node.layout import Layout, Memory
 from dllama.node.loading import load_node
 from dllama.node.runner import ROOT, LocalRunner, Runner
-from dllama.plan.choose import Plan, fit_context
+from dllama.plan.fitting import Plan, fit_context
 from dllama.plan.options import parse_shares
 from dllama.progress import progress
 

@@ -165,7 +165,7 @@ class _Settler:
         rooms = {False: self._room(False)}
         if has_experts and (for_experts := self._room(True)).at_none >= 0:
             rooms[True] = for_experts
-        rates = self._timings.rates(rooms, with_prompts=bool(self._step_sizes))
+        rates = self._timings.rates(with_experts=True in rooms, with_prompts=bool(self._step_sizes))
         sizes = self._step_sizes if rates.prompts or self._forced else []
         if not (self._forced and sizes):
             sizes = [0, *sizes]
@@ -219,7 +219,8 @@ class _Settler:
         if not self._step_sizes:
             return "the memory or the GPU's buffers are too small for long steps"
         need = format_size(self._needs.memory(self._step_sizes[-1]))
-        return f"{self._devices.gpus[0].name} lacks the {need} that long steps take"
+        cure = "a smaller --max-seq-len may free it"
+        return f"{self._devices.gpus[0].name} lacks the {need} that long steps take; {cure}"
 
     @cached_property
     def _needs(self) -> Needs:

@@ -19,7 +19,8 @@ class Memory(NamedTuple):
         cls, spec: ModelSpec, shard: Shard, capacity: Capacity, is_root: bool = True
     ) -> "Memory":
         draft = draft_footprint(spec).memory if is_root else 0
-        return cls(footprint(spec, shard).memory + draft, capacity.memory)
+        cost = footprint(spec, shard)
+        return cls(cost.memory + draft, capacity.for_shard(cost).memory)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from dllama.plan.placement import Placement
 
 _FEW_ROWS, _CPU_ROWS, _MANY_ROWS = 32, 128, USUAL_STEP_ROWS
 _RUNS = 3
-_FAULT = 0.3  # rounding moves the median row by a few percent, and a fault by its whole size
+_FAULT = 0.3  # rounding moves the median row by a few percent, and a fault by all that is lent
 
 
 def prompt_rates(devices: Devices, small: ModelSpec, of_experts: bool) -> PromptRates:

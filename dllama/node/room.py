@@ -36,7 +36,8 @@ def gpu_rooms(devices: Devices) -> list[int]:
 
 def on_gpu(devices: Devices, cost: Footprint) -> Footprint:
     """The offload drivers leave the pools with the host."""
-    return cost if devices.options.driver == "vulkan" else Footprint(cost.weights)
+    is_vulkan = devices.options.driver == "vulkan"
+    return cost if is_vulkan else Footprint(cost.weights, routed=cost.routed)
 
 
 def host_relief(devices: Devices) -> int:
@@ -93,7 +94,7 @@ def capacity(devices: Devices, spec: ModelSpec) -> Capacity:
         gpu_binding=devices.gpus[0].binding_bytes if devices.fills_one_card and rooms[0] else 0,
         must_borrow=bool(options.gpu_prompts) and devices.may_borrow(spec),
         stores=tuple(stores),
-    ).for_model(whole)
+    ).for_shard(whole)
 
 
 def _stores(devices: Devices, spec: ModelSpec, free: int) -> list[Store]:

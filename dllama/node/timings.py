@@ -2,7 +2,6 @@
 
 import logging
 import platform
-from collections.abc import Collection
 from functools import cached_property
 
 from dllama import storage
@@ -45,29 +44,30 @@ class Timings:
             storage.remember("probes", key, found)
         return found
 
-    def rates(self, kinds: Collection[bool], with_prompts: bool) -> Rates:
-        """For the placements whose `of_experts` is among `kinds`."""
+    def rates(self, with_experts: bool, with_prompts: bool) -> Rates:
+        """`with_experts`, they also serve the placements that leave only those in RAM."""
         cpu, gpu, half = map(self.step_seconds, (0.0, 1.0, 0.5))
         small, blocks = self._small, len(self._small.config.sublayers)
         read = footprint(small, small.whole).read_per_token
         all_reduce = beside_experts = max(half - max(cpu, gpu) / 2, 0) / blocks
-        if True in kinds:
+        if with_experts:
             experts = self._devices.placed(Placement(0.0, True)).shards(small, small.whole)[0]
             sparse = total(Costs(small).blocks(experts)).read / read
             work = sparse * cpu + (1 - sparse) * gpu
             beside_experts = max(self.step_seconds(0.0, of_experts=True) - work, 0) / blocks
-        is_measured = with_prompts and all(map(self.prompt_rates, kinds))
+        is_measured = with_prompts and self.prompt_rates(with_experts)
         prompts = self._prompts if is_measured else {}
         return Rates(cpu / read, gpu / read, all_reduce, beside_experts, prompts)
 
     def prompt_rates(self, of_experts: bool) -> PromptRates | None:
-        """None, once the GPU has failed at either kind of borrowing."""
-        if not (self._borrows_badly or of_experts in self._prompts):
-            try:
-                self._prompts[of_experts] = self._remembered_prompts(of_experts)
-            except DllamaError as error:
-                log.warning("Prompts run where their weights live: %s", error)
-                self._borrows_badly = True
+        """None, once the GPU has failed. It always borrows everything first: a fault shows best."""
+        for kind in (False, of_experts):
+            if not (self._borrows_badly or kind in self._prompts):
+                try:
+                    self._prompts[kind] = self._remembered_prompts(kind)
+                except DllamaError as error:
+                    log.warning("Prompts run where their weights live: %s", error)
+                    self._borrows_badly = True
         return None if self._borrows_badly else self._prompts[of_experts]
 
     def _remembered_prompts(self, of_experts: bool) -> PromptRates:

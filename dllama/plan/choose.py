@@ -1,25 +1,18 @@
-"""Chooses the split, the shares and the context from what the nodes and their links measured."""
+"""Chooses the split and the shares from what the nodes and their links measured."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from dllama.errors import UsageError
-from dllama.graph.pools import PAGE_POSITIONS
 from dllama.graph.shard import Shard
 from dllama.models.spec import ModelSpec
-from dllama.plan.borrowing import host_memory, long_step_sizes
 from dllama.plan.costs import Costs, total
-from dllama.plan.cut import Split, cut, cut_model
-from dllama.plan.footprint import draft_footprint, footprint
-from dllama.plan.options import format_size
+from dllama.plan.cut import Split, cut
+from dllama.plan.fitting import Plan, left_for_shards, spare_memory
+from dllama.plan.footprint import footprint
 from dllama.plan.predict import Prediction, Predictor, reads_of
-from dllama.plan.step_sizes import larger_steps
-from dllama.plan.survey import Capacity, Survey
+from dllama.plan.survey import Survey
 
 _REPLACEMENT_GAIN = 1.15  # a remembered plan stays, with its cached weights, for any smaller gain
 _WORKER_GAIN = 1.05  # less than this over the root alone is not worth an upload
@@ -28,138 +21,9 @@ _SAME_SPEED = 1.08  # a probe cannot tell closer speeds apart, and equal machine
 _CAUTION = 1.25  # a node of a third the speed gets a quarter of the other's share
 _GROUPS_CUT = 4  # groups of nodes whose plans are compared by their real cuts
 _REPAIRS, _LEAST_REPAIR = 12, 0.001  # of a plan whose cut overfills a node
-_USEFUL_CONTEXT, _SMALLEST_CONTEXT = 4096, 256
-_MEMORY_CURE = (
-    "add a worker, or use smaller weights or a smaller --max-seq-len "
-    "(--assume-memory overrides the estimate of free RAM)"
-)
-_GPU_CURE = "use --accelerator auto, a smaller share for the GPU or a smaller --max-seq-len"
-
-
-class Plan(Struct, frozen=True):
-    split: Split
-    shares: tuple[float, ...]
 
 
 _Aim = tuple[Split, dict[int, float]]  # the proportions that a plan would have, but for memory
-
-
-def _left_for_shards(spec: ModelSpec, limits: Sequence[int]) -> list[int]:
-    return [limits[0] - draft_footprint(spec).memory, *limits[1:]]
-
-
-def _shortfalls(spec: ModelSpec, shards: Sequence[Shard], limits: Sequence[int]) -> list[int]:
-    pairs = zip(shards, _left_for_shards(spec, limits), strict=True)
-    return [max(footprint(spec, shard).memory - limit, 0) for shard, limit in pairs]
-
-
-def _reductions(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
-    """Logits give way before any pool does: only scoring needs many rows of them."""
-    for reduced in _smaller_pools(spec, shortest):
-        yield reduced
-        yield replace(reduced, few_logits=True)
-
-
-def _smaller_pools(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
-    """The spec, and then pools for fewer sequences, then for shorter ones."""
-    for sequences in range(spec.sequences, 1, -1):
-        yield replace(spec, sequences=sequences)
-    context = spec.context
-    while context > shortest:
-        yield replace(spec, sequences=1, context=context)
-        context = context // 2 // PAGE_POSITIONS * PAGE_POSITIONS
-    yield replace(spec, sequences=1, context=min(spec.context, shortest))
-
-
-def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:
-    """What a plan is made for. A larger KV cache is kept only if that plan has room for it."""
-    context = spec.context if fixed else min(spec.context, _USEFUL_CONTEXT)
-    return replace(spec.with_usual_steps(), sequences=1, context=context)
-
-
-def _with_larger_steps(
-    spec: ModelSpec, shards: Sequence[Shard], capacities: Sequence[Capacity], loaded_rows: int
-) -> ModelSpec:
-    """The largest that are of use and fit. A pipeline's stages would wait for each other."""
-    if any(not shard.is_empty and shard.layers != spec.whole.layers for shard in shards):
-        return spec
-    limits = [capacity.fast_memory for capacity in capacities]
-    nodes = zip(shards, capacities, _left_for_shards(spec, limits), strict=True)
-    used = [(shard, offer, limit) for shard, offer, limit in nodes if not shard.is_empty]
-    spare = min(limit - footprint(spec, shard).memory for shard, _, limit in used)
-    offers = [offer for _, offer, _ in used]
-    for rows in larger_steps(spec, offers, spare, _travels(shards), loaded_rows):
-        if not any(_shortfalls(larger := replace(spec, step_rows=rows), shards, limits)):
-            return larger
-    return spec
-
-
-def _travels(shards: Sequence[Shard]) -> bool:
-    return not all(shard.is_empty for shard in shards[1:])
-
-
-def _with_long_steps(
-    spec: ModelSpec, shards: Sequence[Shard], capacities: Sequence[Capacity], limits: Sequence[int]
-) -> ModelSpec:
-    """The longest that fit, if a node has a use for them: they enlarge the pools of windows."""
-    pairs = zip(shards, capacities, strict=True)
-    if any(offer.borrows and not (shard.is_empty or shard.reduces) for shard, offer in pairs):
-        for rows in long_step_sizes(spec, _travels(shards)):
-            longer = replace(spec, long_rows=rows)
-            rooms = [max(offer.memory - host_memory(longer), 0) for offer in capacities]
-            if not any(_shortfalls(longer, shards, list(map(min, limits, rooms)))):
-                return longer
-    return spec
-
-
-def fit_context(
-    spec: ModelSpec,
-    plan: Plan,
-    capacities: Sequence[Capacity],
-    names: Sequence[str],
-    fixed: bool,
-    loaded: ModelSpec | None = None,
-) -> ModelSpec:
-    """Shortens an open context until the plan fits; refuses a plan that cannot.
-
-    Steps stay as in `loaded` if they can: a node would load its shard again for any others.
-    """
-    spec = replace(spec.with_usual_steps(), few_logits=bool(loaded and loaded.few_logits))
-    shards = cut_model(spec, plan.split, plan.shares)
-    for spills, shortest in ((False, _USEFUL_CONTEXT), (True, _SMALLEST_CONTEXT)):
-        for reduced in _reductions(spec, spec.context if fixed else shortest):
-            offers = [_offer_for(reduced, capacity) for capacity in capacities]
-            limits = [offer.memory if spills else offer.fast_memory for offer in offers]
-            shortfalls = _shortfalls(reduced, shards, limits)
-            if not any(shortfalls):
-                rows = loaded.step_rows if loaded else 0
-                larger = _with_larger_steps(reduced, shards, offers, rows)
-                return _with_long_steps(larger, shards, offers, limits)
-    raise _refusal(reduced, list(zip(names, shards, offers, shortfalls, strict=True)))
-
-
-def _offer_for(spec: ModelSpec, capacity: Capacity) -> Capacity:
-    return capacity.for_model(footprint(spec, spec.whole)) if capacity.stores else capacity
-
-
-def _refusal(spec: ModelSpec, nodes: Sequence[tuple[str, Shard, Capacity, int]]) -> UsageError:
-    causes, cures = [], []
-    for name, shard, offer, missing in nodes:
-        gpus = (store for store in offer.stores if store.is_gpu)
-        on_gpu = max((gpu.need(footprint(spec, shard)) - gpu.room for gpu in gpus), default=0)
-        if missing and on_gpu > 0:
-            causes.append(f"the GPU of {name} is {format_size(on_gpu)} short")
-            cures.append(_GPU_CURE)
-        elif missing:
-            causes.append(f"{name} is {format_size(missing)} short")
-            cures.append(_MEMORY_CURE)
-    cause = ", ".join(causes)
-    if draft := draft_footprint(spec).memory:
-        cause += f" (the draft layer that --speculate loads takes {format_size(draft)})"
-    return UsageError(
-        f"the model does not fit in memory with a context of {spec.context}: {cause}; "
-        + "; ".join(dict.fromkeys(cures))
-    )
 
 
 def _levelled(speeds: Mapping[int, float]) -> dict[int, float]:
@@ -183,8 +47,8 @@ class Planner:
         layers = total(self._costs.blocks(spec.whole)).held
         self._head_weight = self._costs.head(spec.whole.vocab).held / layers
         self._nodes = range(len(survey.capacities))
-        self._offered = [capacity.memory for capacity in survey.capacities]
-        self._limits = [max(limit, 0) for limit in _left_for_shards(spec, self._offered)]
+        offered = [capacity.memory for capacity in survey.capacities]
+        self._limits = [max(limit, 0) for limit in left_for_shards(spec, offered)]
         self._divisible = self._whole.weights + self._whole.state
         self._caps = [limit / self._divisible for limit in self._limits]  # before any scratch
         self._shards, self._shortfalls = cache(self._cut), cache(self._find_shortfalls)
@@ -229,7 +93,8 @@ class Planner:
         return _weighed(plan, self._predictor.predict(plan.split, reads))
 
     def _find_shortfalls(self, plan: Plan) -> list[int]:
-        return _shortfalls(self._spec, self._shards(plan), self._offered)
+        spares = spare_memory(self._spec, self._shards(plan), self._survey.capacities)
+        return [max(-spare, 0) for spare in spares]
 
     def _is_whole(self, plan: Plan) -> bool:
         shares = plan.shares

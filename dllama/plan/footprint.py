@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from dllama.graph.graph import Graph
+from dllama.graph.ops import Experts
 from dllama.graph.passes import bytes_read, pool_users, row_floats
 from dllama.graph.pools import PAGE_POSITIONS, VALUE_BYTES
 from dllama.graph.shard import Shard
@@ -25,10 +26,18 @@ class Footprint:
     state: int = 0  # of the pools, when they are full
     scratch: int = 0  # for the largest step, its logits included
     read_per_token: int = 0  # of the weights: a mixture reads only its active experts
+    routed: int = 0  # of the weights: the experts that a router chooses among
+    logits: int = 0  # of the scratch
 
     @property
     def memory(self) -> int:
         return self.weights + self.state + self.scratch
+
+    @property
+    def kinds(self) -> tuple[int, int, int, int, int]:
+        """The memory, in the parts that a placement may treat differently."""
+        dense, buffers = self.weights - self.routed, self.scratch - self.logits
+        return dense, self.routed, self.state, buffers, self.logits
 
 
 def pipeline_chunk(spec: ModelSpec, prompt_tokens: int, stages: int) -> int:
@@ -68,11 +77,14 @@ def _measured(spec: ModelSpec, shard: Shard, in_pipeline: bool) -> Footprint:
     floats = sum(map(row_floats, graphs if spec.config.streams else graphs[:1]))
     row_bytes = 4 * floats + int(widest * (on_host if shard.reduces else 4))
     logits = 4 * min(spec.logit_rows, rows) * len(shard.vocab)
+    routed = {name for op in graph.ops if isinstance(op, Experts) for name in op.matrices}
     return Footprint(
         weights=weights,
         state=sum(map(_state_bytes, graphs)),
         scratch=rows * row_bytes + logits + min(weights // 8, _PAGE_SLACK),
         read_per_token=int(sum(bytes_read(each, each.ops) for each in graphs)),
+        routed=sum(graph.weights[name].nbytes for name in routed),
+        logits=logits,
     )
 
 

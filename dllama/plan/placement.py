@@ -18,7 +18,7 @@ from dllama.plan.costs import Costs, total
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 4096, 256  # of the request that they compete on
 _LEAST_TURN = 25e-6  # a probe finds it as a small difference, which noise can wipe out
-_WITH_EXPERTS = 1.5  # the GPU then gets a second segment in each layer, which the CPU partly hides
+_WITH_EXPERTS = 1.5  # the GPU then runs some in each layer too, which the CPU only partly hides
 _TIE = 1.02  # a placement that comes later, and is less plain, must win by more than this
 
 
@@ -73,7 +73,7 @@ class Judge:
         shared_experts = total(costs.blocks(replace(shard, units=none, dense=dense)))
         self._blocks = [*costs.blocks(replace(shard, dense=none)), shared_experts]
         self._sparse = [*(block.is_sparse for block in config.blocks), False]
-        self._head, self._has_shared_experts = costs.head(shard.vocab), any(dense)
+        self._head = costs.head(shard.vocab)
         self._sublayers = sum(sublayer.layer in shard.layers for sublayer in config.sublayers)
         context = costs.spec.context  # the reply needs room in it too
         self._prompt = min(_PROMPT_TOKENS, max(context - _REPLY_TOKENS, context // 2))
@@ -106,7 +106,7 @@ class Judge:
         turn = max(rates.beside_experts if placement.of_experts else rates.all_reduce, _LEAST_TURN)
         if placement.by_layers:
             turn *= 1 - placement.share
-        elif placement.of_experts and placement.share and not self._has_shared_experts:
+        elif placement.of_experts and placement.share:
             turn *= _WITH_EXPERTS
         return work + (set(shares) not in ({0}, {1})) * self._sublayers * turn
 

@@ -1,5 +1,7 @@
 """What the nodes and their links measured: all that a plan is made from."""
 
+import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -28,26 +30,25 @@ class Link(Struct, frozen=True):
     bandwidth: Positive  # bytes per second
 
 
+_KINDS = len(Footprint().kinds)
 _Part = Annotated[float, Meta(ge=0, le=1 << 30)]
+_Parts = Annotated[tuple[_Part, ...], Meta(min_length=_KINDS, max_length=_KINDS)]
 
 
 class Store(Struct, frozen=True):
     """A device's memory, and the parts of a shard's footprint that the user's share puts there."""
 
     room: int
-    weights: _Part = 1.0
-    state: _Part = 1.0
-    scratch: _Part = 1.0
+    parts: _Parts = (1.0,) * _KINDS
     is_gpu: bool = False
 
     @classmethod
     def of(cls, room: int, part: Footprint, whole: Footprint, is_gpu: bool) -> "Store":
-        weights, state = part.weights / whole.weights, part.state / max(whole.state, 1)
-        return cls(room, weights, state, part.scratch / whole.scratch, is_gpu)
+        pairs = zip(part.kinds, whole.kinds, strict=True)
+        return cls(room, tuple(held / max(size, 1) for held, size in pairs), is_gpu)
 
     def need(self, cost: Footprint) -> int:
-        held = self.weights * cost.weights + self.state * cost.state + self.scratch * cost.scratch
-        return round(held)
+        return round(sum(map(operator.mul, self.parts, cost.kinds)))
 
 
 class Capacity(Struct, frozen=True):
@@ -60,11 +61,16 @@ class Capacity(Struct, frozen=True):
     must_borrow: bool = False  # its user demands long steps
     stores: tuple[Store, ...] = ()  # if the user has chosen the GPUs' share
 
-    def for_model(self, whole: Footprint) -> "Capacity":
-        """Which store fills first, and how soon, depends on the size of the pools."""
-        needs = ((store.room, store.need(whole)) for store in self.stores)
-        memory = min((room * whole.memory // need for room, need in needs if need), default=None)
+    def for_shard(self, cost: Footprint) -> "Capacity":
+        """Which store fills first, and how soon, depends on what the shard is made of."""
+        needs = ((store.room, store.need(cost)) for store in self.stores)
+        memory = min((room * cost.memory // need for room, need in needs if need), default=None)
         return self if memory is None else replace(self, memory=memory, fast_memory=memory)
+
+    def gpu_spare(self, cost: Footprint) -> float:
+        """On the fullest GPU, if the user has chosen their share."""
+        spares = (store.room - store.need(cost) for store in self.stores if store.is_gpu)
+        return min(spares, default=math.inf)
 
 
 @dataclass(frozen=True)

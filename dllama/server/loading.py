@@ -19,7 +19,7 @@ from dllama.models.checkpoint import Checkpoint
 from dllama.node import automatic, machine
 from dllama.node.devices import Devices
 from dllama.node.runner import ROOT
-from dllama.plan.choose import least_wanted
+from dllama.plan.fitting import least_wanted
 from dllama.plan.footprint import draft_footprint, footprint
 from dllama.plan.options import format_size
 from dllama.plan.survey import Capacity

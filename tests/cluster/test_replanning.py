@@ -10,8 +10,8 @@ from dllama.engine.options import Options
 from dllama.engine.setup import model_spec
 from dllama.errors import DllamaError, UsageError
 from dllama.node import probe
-from dllama.plan.choose import Plan
 from dllama.plan.cut import cut_model
+from dllama.plan.fitting import Plan
 from support.clusters import (
     CPU_ONLY,
     HEAVY_MODEL,

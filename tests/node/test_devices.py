@@ -20,7 +20,7 @@ from dllama.models.synthetic import SHAPES, random_checkpoint
 from dllama.node import automatic, machine, probe
 from dllama.node import devices as devices_module
 from dllama.node.devices import Devices, Setting
-from dllama.plan.choose import Plan, fit_context
+from dllama.plan.fitting import Plan, fit_context
 from dllama.plan.footprint import footprint
 from dllama.plan.options import DeviceOptions
 from support.shapes import big_mixture

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from dllama.engine.images import Images
 from dllama.node.devices import Devices
 from dllama.plan.borrowing import Needs
-from dllama.plan.choose import Plan, Planner
+from dllama.plan.choose import Planner
+from dllama.plan.fitting import Plan
 from support.engines import (
     last_logits,
     random_engine,

@@ -2,17 +2,19 @@
 
 import dataclasses
 import logging
+from contextlib import nullcontext
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from dllama.errors import DllamaError, UsageError
-from dllama.graph.shard import Span
+from dllama.graph.shard import EMPTY, Span
 from dllama.models.spec import ModelSpec
 from dllama.models.synthetic import random_checkpoint
 from dllama.node import automatic, probe, prompt_probe
 from dllama.node.devices import Devices
 from dllama.plan.borrowing import Needs, PromptRates
+from dllama.plan.costs import Costs, total
 from dllama.plan.options import DeviceOptions
 from dllama.plan.placement import Placement
 from support.engines import (
@@ -250,6 +252,22 @@ def test_the_probe_times_borrowing_and_finds_a_driver_that_garbles_it(
     monkeypatch.setattr("dllama.backends.cpu.weights.WeightStore.lend", _zeros)
     with pytest.raises(DllamaError, match=rf"with borrowed weights, .* is off by {percent}%"):
         prompt_probe.prompt_rates(devices, small, of_experts)
+
+
+def test_the_probe_counts_only_what_is_lent_against_the_cpu_and_the_link(monkeypatch):
+    config = MIXTURE.config()
+    spec = ModelSpec(config, random_checkpoint("", config, "f32").formats, 64, 320)
+    devices, true = Devices.find(DeviceOptions.parse(cpu_moe=True)), PromptRates(3e-9, 1e-9, 5e-8)
+    shards = devices.shards(spec, replace(spec.whole, vocab=EMPTY))
+    lent, own = (total(Costs(spec).blocks(shard)) for shard in shards)
+
+    def timed(node, small, x, wanted):
+        row = own.read * true.gpu + lent.read * (true.cpu if wanted else true.gpu)
+        return len(x) * row + (not wanted) * lent.held * true.upload, x + 1
+
+    monkeypatch.setattr(probe, "loaded", lambda *_: nullcontext())
+    monkeypatch.setattr(prompt_probe, "_timed", timed)
+    assert astuple(prompt_probe.prompt_rates(devices, spec, True)) == pytest.approx(astuple(true))
 
 
 def _zeros(store, weight):

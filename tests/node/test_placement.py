@@ -1,99 +1,34 @@
 """What a node makes of a model that its GPU cannot hold, at the speeds of a usual desktop."""
 
-import dataclasses
 import logging
 import math
 import re
-from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from dllama.backends.program import Gpu
 from dllama.cli import main
-from dllama.cluster.messages import MAX_MESSAGE_BYTES
 from dllama.engine import draft_node, sight
 from dllama.engine.options import Options
-from dllama.engine.setup import model_spec
 from dllama.errors import DllamaError, UsageError
 from dllama.graph.shard import EMPTY
-from dllama.models.blocks.deep_stack_attention import DeepStackAttention
 from dllama.models.stack import build_shard
-from dllama.models.synthetic import SHAPES, random_checkpoint
-from dllama.node import automatic, machine, probe, prompt_probe, room
-from dllama.node import devices as devices_module
-from dllama.node.devices import GPU_RESERVE, Devices, Setting
+from dllama.node import automatic, prompt_probe
+from dllama.node.devices import GPU_RESERVE, Setting
 from dllama.node.node import Holding
 from dllama.node.runner import ROOT
-from dllama.plan.borrowing import Needs, PromptRates, break_even, long_step_sizes
-from dllama.plan.choose import Plan, fit_context, least_wanted
+from dllama.plan.borrowing import PromptRates, break_even
 from dllama.plan.costs import Costs, total
-from dllama.plan.cut import cut_model
 from dllama.plan.footprint import footprint, pipeline_chunk
-from dllama.plan.options import DeviceOptions, format_size
-from dllama.plan.placement import Placement
-from dllama.plan.survey import Speed
-from support.shapes import big_mixture
-
-GIB = 1 << 30
-ALONE = Plan("tensor", (1.0,))
-MIXTURE = big_mixture()  # 17 GiB
-
-
-def shape(name, context=4096):
-    return model_spec(random_checkpoint("", SHAPES[name], "q4_0"), Options(max_seq_len=context))
-
-
-class Desktop:
-    def __init__(self, patch):
-        self.gpu = Gpu(0, "card", "discrete", 24 * GIB, 24 * GIB, ("dot", "portable"), True, GIB)
-        self.free, self.cpu_reads, self.gpu_reads = 64 * GIB, 50e9, 400e9
-        self.rates = PromptRates(cpu=1 / 300e9, gpu=1 / 8000e9, upload=1 / 25e9)
-        self.rates_for_all = {}  # how they differ when the GPU holds nothing itself
-        self.prompt_probes, self.turn = 0, 50e-6
-        patch.setattr(devices_module, "list_gpus", lambda driver: [self.gpu])
-        patch.setattr(machine, "free_memory", lambda: self.free)
-        patch.setattr(probe, "decode_seconds", self._decode)
-        patch.setattr(probe, "measure_speed", lambda *_: Speed(self.cpu_reads, 300e9))
-        patch.setattr(prompt_probe, "prompt_rates", self._prompt)
-
-    def has(self, **changes):
-        self.gpu = dataclasses.replace(self.gpu, **changes)
-
-    def _decode(self, devices, small):
-        share, read = devices.options.fraction, footprint(small, small.whole).read_per_token
-        waits = self.turn * len(small.config.sublayers)
-        if devices.options.cpu_moe:
-            on_cpu = footprint(small, devices.shards(small, small.whole)[0]).read_per_token
-            return on_cpu / self.cpu_reads + (read - on_cpu) / self.gpu_reads + waits
-        waits *= 0 < share < 1
-        return read * max(share / self.gpu_reads, (1 - share) / self.cpu_reads) + waits
-
-    def _prompt(self, devices, small, of_experts):
-        self.prompt_probes += 1
-        if not self.rates:
-            raise DllamaError("it garbles them")
-        return self.rates if of_experts else replace(self.rates, **self.rates_for_all)
+from dllama.plan.placement import Judge, Placement, Rates
+from support.desktop import GIB, MIXTURE, Desktop, find, shape, start
 
 
 @pytest.fixture
 def box(monkeypatch, tmp_path):
     monkeypatch.setenv("DLLAMA_CACHE", str(tmp_path))
     return Desktop(monkeypatch)
-
-
-def find(**flags):
-    return Devices.find(DeviceOptions.parse(**flags))
-
-
-def start(spec, **flags):
-    """As a lone machine does: the devices, and the GPU's whole need."""
-    devices = find(**flags)
-    spec = fit_context(spec, ALONE, [automatic.capacity(devices, spec)], ["here"], False)
-    devices = automatic.settle(devices, spec, spec.whole)
-    long_steps = Needs.of(spec, spec.whole).memory(max(devices.long_rows.stop - 1, 0))
-    return devices, footprint(spec, devices.shards(spec, spec.whole)[1]).memory + long_steps
 
 
 def test_auto_fills_a_capped_gpu_with_all_but_experts_and_then_with_experts(box, caplog):
@@ -135,6 +70,44 @@ def test_a_hybrid_is_judged_by_long_steps_that_leave_its_state_on_the_gpu(box):
         assert placed.long_rows.start == math.ceil(least) and box.prompt_probes == 2
 
 
+def test_a_gpu_that_fails_only_when_it_borrows_everything_is_lent_no_experts(box, monkeypatch):
+    """Experts alone may be too small a part of the result to show the fault."""
+
+    def rates(devices, small, of_experts):
+        if not of_experts:
+            raise DllamaError("it garbles them")
+        return box.rates
+
+    monkeypatch.setattr(prompt_probe, "prompt_rates", rates)
+    assert not start(MIXTURE, cpu_moe=True)[0].long_rows
+
+
+def test_a_nodes_long_prompts_are_timed_for_its_own_placement(box):
+    box.rates_for_all = {"gpu": 100 * box.rates.gpu}
+    assert automatic.node_speed(find(cpu_moe=True), MIXTURE).long_prefill > 1000e9
+
+
+def test_the_judge_gives_a_shared_expert_to_the_gpu_and_adds_up_whole_layers(box):
+    spec, prompt = shape("qwen3.5-35b-a3b", 8192), PromptRates(cpu=3e-12, gpu=1e-12, upload=1.0)
+    costs, rates = Costs(spec), Rates(1e-11, 1e-12, 0, 0, {True: prompt})
+    for placement in (Placement(0.0, True), Placement(0.5, True, by_layers=True)):
+        parts = find().placed(placement).shards(spec, spec.whole)
+        on_cpu, on_gpu = (total(costs.blocks(part)).read for part in parts)
+        expected = pytest.approx(4096 * (on_cpu * prompt.cpu + on_gpu * prompt.gpu), rel=0.005)
+        assert Judge(costs, spec.whole, rates, True).prompt_seconds(placement) == expected
+
+
+def test_a_card_that_cannot_hold_all_but_the_experts_is_not_probed_for_that(box):
+    devices, _ = start(shape("glm-4.7-flash", 32768), max_gpu_memory="2500M")
+    assert not devices.options.cpu_moe and box.prompt_probes == 1
+
+
+def test_plan_shows_the_shared_expert_on_the_gpu(box, capsys):
+    main.run(["plan", "--shape", "glm-4.7-flash", "--cpu-moe", "--max-seq-len", "4096"])
+    gpu, cpu = capsys.readouterr().out.splitlines()[3:5]
+    assert "0 expert slices, 1536 shared channels" in gpu and "shared" not in cpu
+
+
 def test_a_gpu_that_is_little_quicker_shares_each_layers_experts(box):
     box.gpu_reads, box.cpu_reads = 30e9, 20e9
     devices, need = start(MIXTURE, max_gpu_memory="8G")
@@ -148,51 +121,6 @@ def test_a_model_that_fits_borrows_nothing_and_is_not_probed_for_it(box):
     assert (devices.options.fraction, len(devices.long_rows), box.prompt_probes) == (1, 0, 0)
 
 
-def step_rows(spec, plan=ALONE, **flags):
-    offers = [automatic.capacity(find(**flags), spec)] * len(plan.shares)
-    fitted = fit_context(spec, plan, offers, "abcd"[: len(offers)], False)
-    assert fitted.context == spec.context
-    return fitted.step_rows
-
-
-def test_a_card_with_the_whole_model_takes_the_largest_steps_that_it_has_room_for(box):
-    spec = MIXTURE
-    need, needs = footprint(spec, spec.whole).memory + GPU_RESERVE, Needs.of(spec, spec.whole)
-    assert step_rows(spec) == step_rows(spec, accelerator=1) == 4096
-    assert step_rows(shape("8b")) == 1024
-    for spare, rows in ((3 * needs.buffers(1024), 1024), (needs.buffers(1024), 512)):
-        assert step_rows(spec, max_gpu_memory=f"{(need + spare) >> 20}M") == rows
-    assert step_rows(spec, max_gpu_memory="8G") == step_rows(spec, accelerator="1/2") == 512
-    assert step_rows(spec, Plan("tensor", (0.5, 0.5))) == 512
-    assert step_rows(spec, max_gpu_memory="400M") == 512  # too little: the CPU has the model
-    box.has(free_bytes=256 << 20)  # no room at all, so RAM is the fast memory
-    assert step_rows(spec) == 512
-    box.has(free_bytes=24 * GIB)
-    box.has(binding_bytes=128 << 20)  # 4,096 rows' outputs from 8 experts take 256 MiB
-    assert step_rows(spec) == 1024
-    box.has(kind="integrated")
-    assert step_rows(spec, accelerator=1) == 512
-
-
-def test_a_mixtures_steps_grow_with_the_threads_that_share_them(box):
-    def rows(threads, spec=MIXTURE, split="tensor", nodes=1):
-        return step_rows(spec, Plan(split, (1 / nodes,) * nodes), accelerator=0, nthreads=threads)
-
-    assert [rows(threads) for threads in (4, 8, 12, 16, 64)] == [512, 1024, 1024, 2048, 2048]
-    assert rows(2, nodes=4) == 1024
-    assert rows(16, split="pipeline", nodes=2) == rows(16, shape("8b")) == 512
-    box.free = footprint(MIXTURE, MIXTURE.whole).memory + (50 << 20)
-    assert rows(16) == 512
-
-
-def test_a_step_with_an_images_rows_fits_one_message():
-    config = replace(MIXTURE.config, dim=4096)
-    layers = tuple((DeepStackAttention(**asdict(a), depth=3), f) for a, f in config.layers)
-    plain, seeing = (replace(MIXTURE, config=c) for c in (config, replace(config, layers=layers)))
-    assert [long_step_sizes(spec, travels=True)[0] for spec in (plain, seeing)] == [4096, 1024]
-    assert 1024 * 4 * (4096 + seeing.config.given_width) < MAX_MESSAGE_BYTES
-
-
 def test_a_mixture_goes_through_a_pipeline_in_larger_chunks():
     assert [pipeline_chunk(spec, 2048, 2) for spec in (shape("8b"), MIXTURE)] == [176, 352]
 
@@ -201,7 +129,7 @@ def test_the_break_even_length_follows_the_measured_link(box, monkeypatch, tmp_p
     """15 GiB at 25 GB/s take as long as the CPU does for some 250 rows."""
     quick = start(MIXTURE, cpu_moe=True)[0].long_rows
     assert 200 < quick.start < 350 and quick.stop == 4097
-    assert start(MIXTURE, cpu_moe=True)[0].long_rows == quick and box.prompt_probes == 1
+    assert start(MIXTURE, cpu_moe=True)[0].long_rows == quick and box.prompt_probes == 2
     for slower, least in ((4, pytest.approx(4 * quick.start, abs=4)), (100, 0)):
         monkeypatch.setenv("DLLAMA_CACHE", str(tmp_path / str(slower)))
         box.rates = replace(box.rates, upload=slower / 25e9)
@@ -253,19 +181,6 @@ def test_a_gpu_that_fails_at_borrowing_still_holds_its_part(box, caplog):
     assert "where their weights live: it garbles them" in caplog.text
 
 
-def test_a_pipeline_of_nodes_that_each_hold_half(box):
-    box.free, devices = 7 * GIB, find(max_gpu_memory="8G")
-    offer, halves = automatic.capacity(devices, MIXTURE), Plan("pipeline", (0.5, 0.5))
-    speed = automatic.node_speed(devices, MIXTURE)
-    assert speed.long_prefill > 1000e9 and speed.prefill == pytest.approx(300e9)
-    spec = fit_context(MIXTURE, halves, [offer] * 2, ["a", "b"], False)
-    for shard in cut_model(spec, halves.split, halves.shares):
-        settled = automatic.settle(devices, spec, shard)
-        assert settled.options.cpu_moe and settled.long_rows
-        assert footprint(spec, settled.shards(spec, shard)[0], shard).memory <= box.free
-    assert not fit_context(spec, Plan("tensor", (0.5, 0.5)), [offer] * 2, "ab", False).long_rows
-
-
 def test_only_a_node_that_is_told_to_borrow_insists_on_it(box):
     offers = [automatic.capacity(find(cpu_moe=True, gpu_prompts=n), MIXTURE) for n in (32, "auto")]
     assert [offer.must_borrow for offer in offers] == [True, False]
@@ -280,17 +195,6 @@ def test_timing_a_node_says_nothing_of_a_placement_that_it_may_never_get(box, ca
     assert caplog.text.count("Prompts run where their weights live") == 1
 
 
-def test_a_latent_cache_that_two_devices_cannot_both_hold_stays_on_the_gpu(box):
-    spec, contexts = shape("glm-4.7-flash", 32768), []
-    for free in (10.5, 11, 11.5):
-        box.free, devices = int(free * GIB), find(max_gpu_memory="8G")
-        fitted = fit_context(spec, ALONE, [automatic.capacity(devices, spec)], ["here"], False)
-        settled = automatic.settle(devices, fitted, fitted.whole)
-        assert settled.options.cpu_moe and room.host_excess(settled, fitted, fitted.whole) <= 0
-        contexts.append(fitted.context)
-    assert contexts == sorted(contexts) and contexts[-1] == 32768
-
-
 def test_a_tuned_share_does_not_keep_a_small_gpu_from_a_better_placement(box, caplog):
     untuned, _ = start(MIXTURE, max_gpu_memory="8G")
     automatic.remember_share(find(), MIXTURE, Setting(untuned.threads, 0.375))
@@ -299,63 +203,8 @@ def test_a_tuned_share_does_not_keep_a_small_gpu_from_a_better_placement(box, ca
         assert start(MIXTURE)[0].options.fraction == 0.375 and "`dllama tune`" in caplog.text
 
 
-def test_a_refusal_blames_the_gpu_only_if_that_is_what_is_too_small(box):
-    flags, least = {"cpu_moe": True, "max_gpu_memory": "1G"}, replace(MIXTURE, few_logits=True)
-    (spare,) = room.gpu_spares(devices := find(**flags), least, least.whole)
-    message = f"the GPU of here is {format_size(-spare)} short; use --accelerator auto"
-    with pytest.raises(UsageError, match=message):
-        fit_context(least, ALONE, [automatic.capacity(devices, least)], ["here"], True)
-    box.free = 8 * GIB
-    with pytest.raises(UsageError, match=r"here is .* GiB short; add a worker"):
-        start(MIXTURE, cpu_moe=True, max_gpu_memory="8G")
-
-
 def test_a_cap_does_not_matter_without_a_gpu(box):
     assert not find(accelerator=0, max_gpu_memory="256M").gpus
-
-
-@pytest.mark.parametrize("asked_for", [4096, 32768], ids=["as a worker is", "as a lone node is"])
-def test_a_small_gpu_beside_experts_in_ram_gets_the_longest_context_that_it_holds(box, asked_for):
-    spec, devices = shape("glm-4.7-flash", 32768), find(cpu_moe=True, max_gpu_memory="2G")
-    offer = automatic.capacity(devices, replace(spec, context=asked_for))
-    fitted = fit_context(spec, ALONE, [offer], ["here"], False)
-    twice = replace(fitted, context=2 * fitted.context, few_logits=True)
-    assert room.gpu_spares(devices, fitted, fitted.whole)[0] >= 0
-    assert room.gpu_spares(devices, twice, twice.whole)[0] < 0 and twice.context <= 32768
-
-
-@pytest.mark.parametrize("flags", [{"max_gpu_memory": "4G"}, {"cpu_moe": True}], ids=str)
-def test_a_worker_can_hold_what_is_planned_from_its_offer(box, flags):
-    spec, devices = shape("gpt-oss-20b", 8192), find(**flags)
-    least, planned = least_wanted(spec, False), set()
-    tight = footprint(least, least.whole).weights - (3 * GIB if "cpu_moe" not in flags else GIB)
-    for box.free in range(tight, tight + GIB, 20 << 20):
-        with suppress(UsageError):
-            fitted = fit_context(spec, ALONE, [automatic.capacity(devices, least)], ["w"], False)
-            needed = footprint(fitted, fitted.whole).memory
-            assert needed <= automatic.capacity(devices, fitted).memory
-            planned.add(box.free)
-    assert tight not in planned and box.free in planned
-
-
-def test_a_window_gets_pages_for_a_long_step_only_if_a_gpu_may_borrow(box):
-    spec = shape("gpt-oss-20b", 8192)
-
-    def window_pages(**flags):
-        offer = automatic.capacity(find(cpu_moe=True, **flags), spec)
-        return min(pool.size for pool in fit_context(spec, ALONE, [offer], ["here"], True).pools)
-
-    assert window_pages() - window_pages(gpu_prompts="off") == (4096 - 512) // 64
-
-
-@pytest.mark.parametrize("kind", ["discrete", "integrated"])
-def test_the_cap_shortens_an_open_context_and_refuses_a_share(box, kind):
-    box.has(kind=kind)
-    spec, devices = shape("8b", 32768), find(accelerator="1/1", max_gpu_memory="6 GB")
-    offer = automatic.capacity(devices, spec)
-    assert fit_context(spec, ALONE, [offer], ["here"], False).context == 8192
-    with pytest.raises(UsageError, match=r"card would hold .* 6.00 GiB under --max-gpu-memory"):
-        automatic.settle(devices, spec, spec.whole)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from dllama.models.spec import ModelSpec
 from dllama.models.synthetic import SHAPES, random_checkpoint
 from dllama.node import machine
 from dllama.node.runner import Usage, bottleneck
-from dllama.plan.choose import Plan, Planner, fit_context
+from dllama.plan.choose import Planner
 from dllama.plan.cut import cut_model
+from dllama.plan.fitting import Plan, fit_context
 from dllama.plan.footprint import footprint
 from dllama.plan.options import format_size
 from dllama.plan.survey import Capacity, Link, Speed, Survey

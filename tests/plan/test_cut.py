@@ -15,8 +15,9 @@ from dllama.models.blocks.rwkv_channel_mix import RwkvChannelMix
 from dllama.models.spec import ModelSpec
 from dllama.models.stack import build_shard
 from dllama.models.synthetic import SHAPES, random_checkpoint
-from dllama.plan.choose import Plan, Planner, fit_context
+from dllama.plan.choose import Planner
 from dllama.plan.cut import cut_for_devices, cut_model
+from dllama.plan.fitting import Plan, fit_context
 from dllama.plan.footprint import footprint
 from dllama.plan.options import DeviceOptions
 from dllama.plan.survey import Capacity, Link, Speed, Survey
@@ -197,6 +198,7 @@ def test_gpus_beside_experts_in_ram_hold_all_of_their_nodes_shared_expert(gpu_sh
         on_cpu, *on_gpus = cut_for_devices(spec, node, options, gpu_shares)
         assert not channels(on_cpu) and all(map(channels, on_gpus))
         assert_tile([*map(channels, on_gpus)], channels(node))
+        assert not replace(on_cpu, units=on_cpu.dense, dense=on_gpus[0].dense).is_empty
         with pytest.raises(DllamaError, match="lies outside the model"):
             check_shard(spec, on_gpus[0])
 
