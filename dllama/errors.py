@@ -28,6 +28,17 @@ class InvalidField(UsageError):
         self.field = field
 
 
+class TextOnly(UsageError):
+    """A model that has no vision tower, as opposed to one that cannot be used."""
+
+    def __init__(self, more: str = "") -> None:
+        super().__init__(f"this model reads only text{more}")
+
+
+class NoRoom(UsageError):
+    """A node's devices cannot hold its part of a plan, though they might with smaller pools."""
+
+
 class RequestFailed(DllamaError):
     """Ends one request, and leaves the others in its step unharmed."""
 
@@ -46,6 +57,10 @@ class WorkerFailed(WorkerLost):
     def __init__(self, address: str, cause: str) -> None:
         super().__init__(address, f"failed: {cause}")
         self.args = (f"worker {address}: {cause}",)
+
+
+class WorkerFull(WorkerFailed):
+    """A worker's `NoRoom`."""
 
 
 class ClusterDown(DllamaError):

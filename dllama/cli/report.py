@@ -66,6 +66,7 @@ def shard_rows(spec: "ModelSpec", by_node: Mapping[str, Sequence["Holding"]]) ->
 
 
 def print_summary(name: str, runner: "Runner", draft: Sequence["Holding"] = ()) -> None:
+    from dllama.graph.step import USUAL_STEP_ROWS
     from dllama.node.runner import ROOT
 
     spec = runner.spec
@@ -73,13 +74,17 @@ def print_summary(name: str, runner: "Runner", draft: Sequence["Holding"] = ()) 
     formats = [kind for name, kind in spec.formats.items() if declared[name].kind == "matrix"]
     commonest = max(set(formats) - {"f32"} or {"f32"}, key=formats.count)
     has_pages = any(pool.kind == "pages" for pool in spec.pools)
+    context = f"context {spec.context}" + f" in {spec.kv_type}" * has_pages
+    steps = f", steps of {spec.step_rows}" * (spec.step_rows > USUAL_STEP_ROWS)
     note(
         f"{name}: {spec.config.family}, {commonest} weights, {spec.activations} buffers, "
-        f"context {spec.context}" + f" in {spec.kv_type}" * has_pages
+        f"{context}{steps}"
     )
     rows = shard_rows(spec, runner.holdings)
     rows += [[ROOT, each.device, format_size(each.weight_bytes), "draft layer"] for each in draft]
     note(aligned(rows, "  "))
+    if spec.few_logits:
+        note(f"  Memory is tight, so a step yields the logits of {spec.logit_rows} tokens at most.")
 
 
 def print_usage(usage: dict[str, "Usage"], stages: int) -> None:

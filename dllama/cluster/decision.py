@@ -18,7 +18,7 @@ from dllama.node.runner import ROOT
 from dllama.plan.choose import Planner
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import Split, cut_model
-from dllama.plan.fitting import Plan, fit_context, least_wanted
+from dllama.plan.fitting import Plan, fit_context, least_wanted, next_smaller
 from dllama.plan.survey import Capacity, Survey
 
 
@@ -73,13 +73,16 @@ class Decider:
         self._wanted = self._best = spec  # as it was asked for, and the most that was ever loaded
         self._known: set[str] = set()
         self._last: Decision | None = None
+        self._proposed: ModelSpec | None = None
 
-    def decide(self, mesh: RootMesh, strict: bool, time_all: bool = False) -> Decision:
+    def decide(
+        self, mesh: RootMesh, strict: bool, ceiling: ModelSpec | None, time_all: bool = False
+    ) -> Decision:
         """If `strict`, a split or shares that do not fit are an error."""
-        names, fixed = mesh.names, self._options.fixed_context
+        names, fixed, self._proposed = mesh.names, self._options.fixed_context, None
         # Once a model is loaded, requests count on its context. Only a new node can add to it.
-        least = least_wanted(self._best, fixed or self._last is not None)
-        most = self._best if self._known.issuperset(names) else self._wanted
+        least = least_wanted(ceiling or self._best, fixed or self._last is not None)
+        most = ceiling or (self._best if self._known.issuperset(names) else self._wanted)
         wishes, offers = list(self._wishes(names)), []
         wish = wishes[0]
         if not strict:
@@ -97,7 +100,14 @@ class Decider:
         capacities = [offer.capacity for offer in offers]
         spec = fit_context(most, plan, capacities, names, fixed, self._still_loaded(names, shards))
         overrules = bool(asked.split or asked.shares) and not (wish.split or wish.shares)
+        self._proposed = spec
         return Decision(names, offers, plan, spec, shards, survey, overrules)
+
+    def lower_ceiling(self) -> ModelSpec | None:
+        """After a node had no room for the last decision. None once a model has been loaded."""
+        if self._last or not self._proposed:
+            return None
+        return next_smaller(self._proposed, self._options.fixed_context)
 
     def loaded(self, decision: Decision) -> None:
         new, best = decision.spec, self._best

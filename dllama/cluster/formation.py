@@ -2,8 +2,10 @@
 
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -19,7 +21,15 @@ from dllama.cluster.root_mesh import LinkLost, RootMesh
 from dllama.cluster.roster import Roster
 from dllama.cluster.sockets import HEARTBEAT_SHARE
 from dllama.cluster.survey import Surveyor
-from dllama.errors import ClusterDown, DllamaError, UsageError, WorkerFailed, WorkerLost
+from dllama.errors import (
+    ClusterDown,
+    DllamaError,
+    NoRoom,
+    UsageError,
+    WorkerFailed,
+    WorkerFull,
+    WorkerLost,
+)
 from dllama.models.checkpoint import Checkpoint
 from dllama.models.spec import ModelSpec
 from dllama.node.devices import Devices
@@ -29,6 +39,7 @@ from dllama.node.node import Holding
 from dllama.node.runner import ROOT, Runner
 from dllama.plan.options import format_size
 
+_T = TypeVar("_T")
 _MAX_ATTEMPTS = 4  # and two more for each worker, which may have to be left out
 _FIRST_CALL_SECONDS = 2.0  # with --min-workers: whoever is later than this is taken later
 _PATIENCE = 30  # timeouts, for a worker that lives but is still finishing the last run's step
@@ -99,9 +110,27 @@ class Formation:
 
     def preview(self) -> tuple[Decision, dict[str, list[Holding]]]:
         """What `start` would decide, and each node then hold. No weights travel."""
+        return self._giving_way(self._preview)
+
+    def close(self) -> None:
+        self._lookout.close()
+        self._pauses.close()
+        self._keeper.drop()
+
+    def _giving_way(self, attempt: Callable[[ModelSpec | None], _T]) -> _T:
+        """Tries again with smaller pools while a node has no room for its shard."""
+        ceiling = None
+        while True:
+            try:
+                return attempt(ceiling)
+            except (NoRoom, WorkerFull):
+                if not (ceiling := self._decider.lower_ceiling()):
+                    raise
+
+    def _preview(self, ceiling: ModelSpec | None) -> tuple[Decision, dict[str, list[Holding]]]:
         with closing(self._open_mesh()) as mesh:
-            self._gather(mesh, set(), needed=False)
-            decision = self._decider.decide(mesh, self._strict, time_all=True)
+            self._gather(mesh, set(), needed=False, again=bool(ceiling))
+            decision = self._decider.decide(mesh, self._strict, ceiling, time_all=True)
             spec, held = decision.spec, decision.held
             workers = {name: mesh.names.index(name) for name in held if name != ROOT}
             for name, rank in workers.items():
@@ -109,11 +138,6 @@ class Formation:
             own = {ROOT: self._keeper.preview(spec, held[ROOT])} if ROOT in held else {}
             others = {name: mesh.receive(r, Previewed).holdings for name, r in workers.items()}
             return decision, own | others
-
-    def close(self) -> None:
-        self._lookout.close()
-        self._pauses.close()
-        self._keeper.drop()
 
     def _open_mesh(self) -> RootMesh:
         self._pauses.take()
@@ -124,7 +148,7 @@ class Formation:
         needed, loss = False, None
         for _ in range(attempts := _MAX_ATTEMPTS + 2 * len(self._roster.addresses)):
             try:
-                return self._form(left_out, needed)
+                return self._giving_way(partial(self._form, left_out, needed))
             except WorkerLost as error:
                 if self._needs_all or (self._strict and isinstance(error, WorkerFailed)):
                     raise DllamaError(str(error)) from None
@@ -157,11 +181,11 @@ class Formation:
         self._surveyor.forget(address)
         return address
 
-    def _form(self, left_out: set[str], needed: bool) -> Root:
+    def _form(self, left_out: set[str], needed: bool, ceiling: ModelSpec | None) -> Root:
         mesh = self._open_mesh()
         try:
-            self._gather(mesh, left_out, needed)
-            decision = self._decide(mesh)
+            self._gather(mesh, left_out, needed, again=bool(ceiling))
+            decision = self._decide(mesh, ceiling)
             shards = {rank: s for rank, s in enumerate(decision.shards) if not s.is_empty}
             for rank in mesh.connections.keys() - shards.keys():
                 mesh.release(rank)
@@ -183,15 +207,15 @@ class Formation:
         self._last, self._strict = decision, False
         return root
 
-    def _gather(self, mesh: RootMesh, left_out: set[str], needed: bool) -> None:
+    def _gather(self, mesh: RootMesh, left_out: set[str], needed: bool, again: bool) -> None:
+        """If they are called `again`, some may still be busy with a plan that was given up."""
         options, first = self._options, not self._session.attempt
         seconds = options.timeout / 2
         if first and not self._needs_all:
             seconds = min(seconds, _FIRST_CALL_SECONDS)
-        patience = {
-            name: _PATIENCE * options.timeout if was_there and name not in self._silent else seconds
-            for name, was_there in self._roster.to_call(left_out, needed).items()
-        }
+        called = self._roster.to_call(left_out, needed)
+        alive = {name for name, was_there in called.items() if was_there or again} - self._silent
+        patience = {n: _PATIENCE * options.timeout if n in alive else seconds for n in called}
         self._session = replace(self._session, attempt=self._session.attempt + 1)
         for address, reason in mesh.gather(patience, self._session, seconds, not first).items():
             if self._needs_all:
@@ -210,10 +234,10 @@ class Formation:
         key = "this key" if self._options.key else "a key"
         return f"; start `dllama worker` there, and on another machine give it --host and {key}"
 
-    def _decide(self, mesh: RootMesh) -> Decision:
+    def _decide(self, mesh: RootMesh, ceiling: ModelSpec | None) -> Decision:
         strict = self._last is None and len(mesh.addresses) == len(self._roster.addresses)
         try:
-            return self._decider.decide(mesh, strict)
+            return self._decider.decide(mesh, strict, ceiling)
         except UsageError as error:
             if strict and self._strict:
                 raise

@@ -201,6 +201,7 @@ class Used(_Message):
 class Failed(_Message):
     reason: str
     lost: Rank | None = None  # the peer whose loss is the cause
+    is_full: bool = False  # its devices have no room for the plan
 
 
 class Alive(_Message):

@@ -12,7 +12,7 @@ from dllama.cluster.keys import ClusterKey
 from dllama.cluster.mesh import TICK_MS, Mesh
 from dllama.cluster.messages import STUCK_TIMEOUTS, ProtocolError
 from dllama.cluster.sockets import LOST, Connection, Pause, Raw, Socket, give_way
-from dllama.errors import WorkerFailed, WorkerLost
+from dllama.errors import WorkerFailed, WorkerFull, WorkerLost
 from dllama.node.runner import ROOT
 
 _BYE_MS = 200
@@ -28,6 +28,10 @@ class LinkLost(WorkerLost):
         problem = "lost their link" if was_linked else never  # a short freeze is enough for that
         super().__init__(address, f"and worker {other} {problem}")
         self.other = other
+
+
+def _failure(address: str, report: m.Failed) -> WorkerFailed:
+    return (WorkerFull if report.is_full else WorkerFailed)(address, report.reason)
 
 
 class RootMesh(Mesh):
@@ -145,8 +149,8 @@ class RootMesh(Mesh):
                 raise WorkerLost(self.addresses[rank - 1], LOST)
             case m.Failed(_, int(lost)) if lost in self.connections:
                 raise self._verified(lost, rank)
-            case m.Failed(reason):
-                raise WorkerFailed(self.addresses[rank - 1], reason)
+            case m.Failed():
+                raise _failure(self.addresses[rank - 1], message)
             case m.Fetch() | m.Loading() if self.on_upload:
                 self.on_upload(rank, message)
             case _:
@@ -176,7 +180,7 @@ class RootMesh(Mesh):
             except ProtocolError:
                 return
             if isinstance(message, m.Failed) and message.lost is None:
-                raise WorkerFailed(connection.address, message.reason)
+                raise _failure(connection.address, message)
 
     def _transmit(self, rank: int, raw: Raw) -> None:
         self.connections[rank].send(raw)

@@ -23,7 +23,7 @@ from dllama.cluster.sockets import Listener
 from dllama.cluster.watchdog import Pace, Watchdog
 from dllama.cluster.weight_cache import WeightCache
 from dllama.cluster.worker_mesh import PeerLost, RootGone, WorkerMesh, greeting
-from dllama.errors import DllamaError, reason_for
+from dllama.errors import DllamaError, NoRoom, reason_for
 from dllama.graph.arrays import Bytes
 from dllama.graph.weight_formats import FORMATS
 from dllama.node import automatic, machine
@@ -112,7 +112,7 @@ class _Session:
         cause = f"no link to worker {self._mesh.connections[lost].address}" if lost else reason
         foreseen = isinstance(error, DllamaError | MemoryError)
         log.error("Ending this run: %s", cause, exc_info=not foreseen)
-        self._mesh.tell_root(m.Failed(reason, lost))
+        self._mesh.tell_root(m.Failed(reason, lost, isinstance(error, NoRoom)))
 
     def _answer_survey(self) -> m.Assign:
         while True:
@@ -160,9 +160,7 @@ class _Session:
         cost, offer = footprint(spec, shard), automatic.capacity(keeper.devices, spec)
         need, room = cost.memory, offer.for_shard(cost).memory
         if need > room:
-            raise DllamaError(
-                f"its shard needs {format_size(need)}, but {format_size(room)} is free"
-            )
+            raise NoRoom(f"its shard needs {format_size(need)}, but {format_size(room)} is free")
 
         def fill(node: Node) -> None:
             node.load(lambda pieces: self._fetch(assignment, pieces), _PIECE_BYTES)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec.structs import replace
 
 from dllama.engine.options import Options
-from dllama.errors import UsageError
+from dllama.errors import NoRoom, UsageError
 from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.graph.weight_formats import FORMATS
 from dllama.library.open import open_checkpoint, with_mmproj
@@ -19,7 +19,7 @@ from dllama.node.health import Health
 from dllama.node.layout import Layout, Memory
 from dllama.node.loading import load_node
 from dllama.node.runner import ROOT, LocalRunner, Runner
-from dllama.plan.fitting import Plan, fit_context
+from dllama.plan.fitting import Plan, fit_context, next_smaller
 from dllama.plan.options import parse_shares
 from dllama.progress import progress
 
@@ -134,6 +134,23 @@ def fitted_alone(
     return spec, Memory.of(spec, spec.whole, room)
 
 
+def settled_alone(
+    spec: ModelSpec, devices: Devices, fixed_context: bool
+) -> tuple[ModelSpec, Memory, Devices]:
+    while True:
+        spec, memory = fitted_alone(spec, devices, fixed_context)
+        try:
+            settled = automatic.settle(devices, spec, spec.whole)
+            break
+        except NoRoom:
+            if not (smaller := next_smaller(spec, fixed_context)):
+                raise
+            spec = smaller
+    if settled.gpus and settled.options.fraction != 1:  # larger steps were for the card alone
+        spec = replace(spec, step_rows=USUAL_STEP_ROWS)
+    return spec, memory, settled
+
+
 @dataclass
 class _ThisMachine:
     checkpoint: Checkpoint
@@ -147,12 +164,8 @@ class _ThisMachine:
         if self.stale:
             self.devices = Devices.find(self.devices.options)
         self.stale = True
-        spec, memory = fitted_alone(self.spec, self.devices, self.fixed_context)
-        shard = spec.whole
-        settled = automatic.settle(self.devices, spec, shard)
-        if settled.gpus and settled.options.fraction != 1:  # larger steps were for the card alone
-            spec = replace(spec, step_rows=USUAL_STEP_ROWS)
-        node = settled.open_node(spec, shard)
+        spec, memory, settled = settled_alone(self.spec, self.devices, self.fixed_context)
+        node = settled.open_node(spec, spec.whole)
         try:
             with progress("Loading", node.weight_bytes) as advance:
                 load_node(node, self.checkpoint, advance)

@@ -12,7 +12,7 @@ from dllama.backends.cpu.program import CpuProgram
 from dllama.backends.program import Program
 from dllama.chat.images import Tile
 from dllama.engine.options import Options
-from dllama.errors import DllamaError, UsageError
+from dllama.errors import DllamaError, TextOnly, UsageError
 from dllama.formats.images import Image
 from dllama.graph.arrays import Floats, Ints
 from dllama.graph.graph import FloatType, Graph
@@ -127,7 +127,9 @@ def tower_memory(checkpoint: Checkpoint, options: Options) -> int:
     """What the first image adds to the root; 0 for a model that reads none."""
     try:
         tower = checkpoint.load_tower()
-    except UsageError:
+    except UsageError as error:
+        if not isinstance(error, TextOnly):
+            log.warning("Images would be refused: %s", error)
         return 0
     if _is_quantised(tower, checkpoint, options):
         tower = in_eight_bits(tower, checkpoint, keeps=False)

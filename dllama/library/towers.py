@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dllama.errors import UsageError, not_implemented
+from dllama.errors import TextOnly, UsageError, not_implemented
 from dllama.families.shared import registry
 from dllama.families.shared.family import Family, Fields
 from dllama.families.shared.towers import TowerSource
@@ -24,20 +24,19 @@ from dllama.models.config import ModelConfig
 from dllama.models.vision.tower import Tower
 
 log = logging.getLogger(__name__)
-_ONLY_TEXT = "this model reads only text"
 
 
 def open_tower(config: ModelConfig, model: Path, mmproj: Path | None, title: object) -> Tower:
     """It reads no weights. `title` is the `general.name` of the model's GGUF."""
     if config.kind != "chat":
-        raise UsageError(_ONLY_TEXT)
+        raise TextOnly
     if model.is_dir() and not mmproj:
         with blaming(model):
             tower = _of_folder(config, model)
             if tower:
                 tower.build()
         if not tower:
-            raise UsageError(_ONLY_TEXT)
+            raise TextOnly
         return tower
     with blaming(mmproj := mmproj or _beside(config, model, title)):
         tower = _of_mmproj(config, mmproj)
@@ -118,7 +117,7 @@ def _readers(config: ModelConfig) -> dict[str, Family]:
 def _beside(config: ModelConfig, model: Path, title: object) -> Path:
     """The smallest that fits. A folder may hold those of several models."""
     if not (readers := _readers(config)):
-        raise UsageError(_ONLY_TEXT)
+        raise TextOnly
     if listed := next((m.mmproj for m in in_ollama() if m.path == model and m.mmproj), None):
         return listed
     with blaming(model.parent):
@@ -134,8 +133,6 @@ def _beside(config: ModelConfig, model: Path, title: object) -> Path:
         titles = {path: name for path, name in titles.items() if name == str(title)}
     if not titles:
         found = "it is unclear which, if any, is its own" if named else "none lies beside it"
-        raise UsageError(
-            f"{_ONLY_TEXT} without an mmproj file, and {found}; name one with --mmproj"
-        )
+        raise TextOnly(f" without an mmproj file, and {found}; name one with --mmproj")
     log.info("Images go through %s.", (chosen := next(iter(titles))).name)
     return chosen

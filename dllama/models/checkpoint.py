@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dllama.errors import UsageError
+from dllama.errors import TextOnly, UsageError
 from dllama.formats.tensor import Tensor
 from dllama.graph.arrays import Bytes
 from dllama.graph.graph import Weight
@@ -28,7 +28,7 @@ TOKENIZER_CURE = (
 
 
 def no_tower() -> "Tower":
-    raise UsageError("this model reads only text")
+    raise TextOnly
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from dllama import storage
-from dllama.errors import DllamaError, UsageError
+from dllama.errors import DllamaError, NoRoom, UsageError
 from dllama.graph.shard import EMPTY, Shard, Span
+from dllama.graph.step import USUAL_STEP_ROWS
 from dllama.models.spec import ModelSpec
 from dllama.node import probe, room
 from dllama.node.devices import Devices, Setting
@@ -147,7 +148,7 @@ class _Settler:
         if most and (judged := self._judged(most)):
             return judged
         missing = room.host_excess(self._devices.placed(Placement(most)), self._spec, self._shard)
-        raise UsageError(
+        raise NoRoom(
             f"the model does not fit in memory: with the GPUs full, {format_size(missing)} are "
             "short; use smaller weights or a smaller --max-seq-len (--assume-memory overrides this)"
         )
@@ -200,7 +201,9 @@ class _Settler:
         most = next((rows for rows in self._step_sizes if self._needs.memory(rows) <= spare), 0)
         if forced:
             if forced > most:
-                raise UsageError(f"--gpu-prompts {forced} cannot be met: {self._obstacle(most)}")
+                could_help = not shard.reduces and forced <= spec.context // 2
+                refusal = NoRoom if could_help else UsageError
+                raise refusal(f"--gpu-prompts {forced} cannot be met: {self._obstacle(most)}")
             return Span(forced, most + 1)
         if not most:
             self.remarks.append(f"Prompts run where their weights live: {self._obstacle(most)}.")
@@ -219,8 +222,8 @@ class _Settler:
         if not self._step_sizes:
             return "the memory or the GPU's buffers are too small for long steps"
         need = format_size(self._needs.memory(self._step_sizes[-1]))
-        cure = "a smaller --max-seq-len may free it"
-        return f"{self._devices.gpus[0].name} lacks the {need} that long steps take; {cure}"
+        cure = "; a smaller --max-seq-len may free it" * (self._spec.context > USUAL_STEP_ROWS)
+        return f"{self._devices.gpus[0].name} lacks the {need} that long steps take{cure}"
 
     @cached_property
     def _needs(self) -> Needs:

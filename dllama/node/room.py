@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from dllama.backends.program import Gpu
-from dllama.errors import UsageError
+from dllama.errors import NoRoom
 from dllama.graph.shard import Shard
 from dllama.models.spec import ModelSpec
 from dllama.node import machine
@@ -119,7 +119,7 @@ def require_room(devices: Devices, spec: ModelSpec, shard: Shard) -> None:
     for gpu, need in zip(devices.gpus, needs, strict=True):
         if need > gpu.free_bytes and (gpu.kind == "discrete" or cap is not None):
             limit = "under --max-gpu-memory" if gpu.free_bytes == cap else "free"
-            raise UsageError(
+            raise NoRoom(
                 f"{gpu.name} would hold {format_size(need)}, but has {format_size(gpu.free_bytes)} "
                 f"{limit}; use --accelerator auto, a smaller share or a smaller --max-seq-len"
             )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import compress, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -61,6 +61,12 @@ def _smaller_pools(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
         yield replace(spec, sequences=1, context=context)
         context = context // 2 // PAGE_POSITIONS * PAGE_POSITIONS
     yield replace(spec, sequences=1, context=min(spec.context, shortest))
+
+
+def next_smaller(spec: ModelSpec, fixed: bool) -> ModelSpec | None:
+    """What to plan for when a node has no room after all: an offer cannot speak for every cut."""
+    pools = _smaller_pools(spec, spec.context if fixed else _SMALLEST_CONTEXT)
+    return next(islice(pools, 1, None), None)
 
 
 def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:

@@ -52,6 +52,20 @@ def test_plan_shows_each_node_and_sends_no_weights(workers, monkeypatch, capsys)
     assert re.search(r"split.*prefill [\d.]+, decode [\d.]+ tokens/s", total)
 
 
+def test_plan_warns_of_a_vision_tower_that_is_damaged_but_not_of_none(
+    monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(automatic, "node_speed", lambda *_: Speed(1e9, 1e9))
+    folder = shutil.copytree(FIXTURES / "gemma3-vl" / "hf", tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["num_hidden_layers"] += 1
+    (folder / "config.json").write_text(json.dumps(config))
+    main.run([*map(str, ("plan", *TINY))])
+    assert "Images" not in caplog.text
+    main.run([*map(str, ("plan", *TINY[2:], "--model", folder))])
+    assert "Images would be refused" in caplog.text
+
+
 def test_plan_tells_what_a_vision_tower_adds(monkeypatch, capsys):
     monkeypatch.setattr(automatic, "node_speed", lambda *_: Speed(1e9, 1e9))
 

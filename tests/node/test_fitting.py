@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from dllama.cluster.messages import MAX_MESSAGE_BYTES
 from dllama.engine.options import Options
-from dllama.engine.setup import model_spec
+from dllama.engine.setup import model_spec, settled_alone
 from dllama.errors import UsageError
 from dllama.models.blocks.attention import Attention
 from dllama.models.blocks.deep_stack_attention import DeepStackAttention
@@ -107,7 +107,7 @@ def test_a_refusal_blames_the_gpu_only_if_that_is_what_is_too_small(box):
     with pytest.raises(UsageError, match=message):
         fit_context(least, ALONE, [automatic.capacity(devices, least)], ["here"], True)
     box.free = 8 * GIB
-    with pytest.raises(UsageError, match=r"here is .* GiB short; add a worker"):
+    with pytest.raises(UsageError, match=r"this machine is .* GiB short; add a worker"):
         start(MIXTURE, cpu_moe=True, max_gpu_memory="8G")
 
 
@@ -153,6 +153,30 @@ def test_the_cap_shortens_an_open_context_and_refuses_a_share(box, kind):
     assert fit_context(spec, ALONE, [offer], ["here"], False).context == 8192
     with pytest.raises(UsageError, match=r"card would hold .* 6.00 GiB under --max-gpu-memory"):
         automatic.settle(devices, spec, spec.whole)
+
+
+def test_an_open_context_gives_way_to_long_steps_only_if_they_are_demanded(box):
+    spec, flags = replace(MIXTURE, context=32768), {"cpu_moe": True, "max_gpu_memory": "4608M"}
+    fitted, _, settled = settled_alone(spec, find(**flags), fixed_context=False)
+    assert fitted.context == 32768 and not settled.long_rows
+    fitted, _, settled = settled_alone(spec, find(gpu_prompts=512, **flags), fixed_context=False)
+    assert fitted.context == 16384 and settled.long_rows.start == 512
+    with pytest.raises(UsageError, match=r"card lacks the .* a smaller --max-seq-len may free it"):
+        settled_alone(spec, find(gpu_prompts=512, **flags), fixed_context=True)
+
+
+def test_a_demand_that_no_context_can_meet_does_not_blame_the_context(box):
+    with pytest.raises(UsageError, match=r"card lacks the .* that long steps take$"):
+        start(MIXTURE, accelerator="1/4", max_gpu_memory="5G", gpu_prompts=512)
+
+
+def test_an_open_context_gives_way_where_the_real_cut_is_coarser_than_the_offer(box):
+    """A GPU takes whole KV heads: an eighth of this cache at a time."""
+    box.free, spec, devices = 5 * GIB, shape("8b", 32768), find(max_gpu_memory="4G")
+    with pytest.raises(UsageError, match="with the GPUs full"):
+        settled_alone(spec, devices, fixed_context=True)
+    fitted, _, settled = settled_alone(spec, devices, fixed_context=False)
+    assert fitted.context == 16384 and room.host_excess(settled, fitted, fitted.whole) <= 0
 
 
 def windowed_mixture():

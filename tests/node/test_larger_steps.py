@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from dllama.cli.report import print_summary
 from dllama.engine.images import Images
 from dllama.node.devices import Devices
 from dllama.plan.borrowing import Needs
@@ -144,3 +145,16 @@ def test_the_plan_counts_what_a_card_takes(card):
         spec, program = engine.runner.spec, engine.runner.node._parts[0].program
         taken = sum(b.size for b in program._memory._scratch.values() if not b.on_host)
     assert taken <= Needs.of(spec, spec.whole).buffers(1024) <= 3 * taken
+
+
+def test_the_summary_names_a_larger_step_and_logits_that_were_cut(capsys):
+    with random_engine(MIXTURE, nthreads=2, max_seq_len=1024, parallel=1) as engine:
+        spec, holdings = engine.runner.spec, engine.runner.holdings
+
+    def summary(**changes):
+        print_summary("m", SimpleNamespace(spec=replace(spec, **changes), holdings=holdings))
+        return capsys.readouterr().err
+
+    assert "steps of 1024" in summary() and "logits" not in summary()
+    tight = summary(step_rows=512, few_logits=True)
+    assert "steps of" not in tight and "the logits of 8 tokens at most" in tight

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from dllama.backends.program import Gpu
 from dllama.engine.options import Options
-from dllama.engine.setup import model_spec
+from dllama.engine.setup import model_spec, settled_alone
 from dllama.errors import DllamaError
 from dllama.models.synthetic import SHAPES, random_checkpoint
-from dllama.node import automatic, machine, probe, prompt_probe
 from dllama.node import devices as devices_module
+from dllama.node import machine, probe, prompt_probe
 from dllama.node.devices import Devices
 from dllama.plan.borrowing import Needs, PromptRates
-from dllama.plan.fitting import Plan, fit_context
+from dllama.plan.fitting import Plan
 from dllama.plan.footprint import footprint
 from dllama.plan.options import DeviceOptions
 from dllama.plan.survey import Speed
@@ -66,8 +66,6 @@ def find(**flags):
 
 def start(spec, **flags):
     """As a lone machine does: the devices, and the GPU's whole need."""
-    devices = find(**flags)
-    spec = fit_context(spec, ALONE, [automatic.capacity(devices, spec)], ["here"], False)
-    devices = automatic.settle(devices, spec, spec.whole)
+    spec, _, devices = settled_alone(spec, find(**flags), fixed_context=False)
     long_steps = Needs.of(spec, spec.whole).memory(max(devices.long_rows.stop - 1, 0))
     return devices, footprint(spec, devices.shards(spec, spec.whole)[1]).memory + long_steps
