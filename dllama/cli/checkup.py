@@ -124,7 +124,7 @@ def _memory() -> Findings:
 
 
 def _model(model: str, options: Options) -> Findings:
-    from dllama.engine.setup import fitted_alone, model_spec
+    from dllama.engine.setup import model_spec, settled_alone
     from dllama.library.open import preview
     from dllama.node.devices import Devices
     from dllama.plan.footprint import footprint
@@ -132,7 +132,7 @@ def _model(model: str, options: Options) -> Findings:
     loaded = preview(model, options.tokenizer, options.weights_float_type)[1]
     spec = model_spec(loaded, options)
     if not options.workers:
-        spec, _ = fitted_alone(spec, Devices.find(options.devices), bool(options.max_seq_len))
+        spec, _, _ = settled_alone(spec, Devices.find(options.devices), bool(options.max_seq_len))
     memory = format_size(footprint(spec, spec.whole).memory)
     verdict = "`dllama plan` shows how the nodes would share that" if options.workers else "it fits"
     yield Finding(

@@ -4,16 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dllama import storage
 from dllama.cluster.messages import Offer
 from dllama.cluster.options import ClusterOptions
 from dllama.cluster.root_mesh import RootMesh
 from dllama.cluster.survey import Surveyor, untimed
-from dllama.errors import UsageError
+from dllama.errors import NoRoom, UsageError, WorkerFull
 from dllama.graph.shard import Shard
 from dllama.models.decoder import stored_key
 from dllama.models.spec import ModelSpec
 from dllama.node.layout import Memory
+from dllama.node.room import tell_giving_way
 from dllama.node.runner import ROOT
 from dllama.plan.choose import Planner
 from dllama.plan.costs import Costs, total
@@ -73,16 +76,18 @@ class Decider:
         self._wanted = self._best = spec  # as it was asked for, and the most that was ever loaded
         self._known: set[str] = set()
         self._last: Decision | None = None
-        self._proposed: ModelSpec | None = None
+        self._proposed = spec  # what the nodes were last asked to hold, or to be timed with
+        self._asked: tuple[str, ...] = ()
+        self._ceilings: dict[tuple[str, ...], ModelSpec] = {}  # for nodes that had no room
 
-    def decide(
-        self, mesh: RootMesh, strict: bool, ceiling: ModelSpec | None, time_all: bool = False
-    ) -> Decision:
+    def decide(self, mesh: RootMesh, strict: bool, time_all: bool = False) -> Decision:
         """If `strict`, a split or shares that do not fit are an error."""
-        names, fixed, self._proposed = mesh.names, self._options.fixed_context, None
-        # Once a model is loaded, requests count on its context. Only a new node can add to it.
-        least = least_wanted(ceiling or self._best, fixed or self._last is not None)
-        most = ceiling or (self._best if self._known.issuperset(names) else self._wanted)
+        names, fixed, self._asked = mesh.names, self._options.fixed_context, tuple(mesh.names)
+        # Only a new node can add to the context of a loaded model.
+        most = self._best if self._known.issuperset(names) else self._wanted
+        most = self._ceilings.get(self._asked, most)
+        least = self._least(most)
+        self._proposed = replace(least, few_logits=True)  # if timing fails, only the pools can help
         wishes, offers = list(self._wishes(names)), []
         wish = wishes[0]
         if not strict:
@@ -103,18 +108,31 @@ class Decider:
         self._proposed = spec
         return Decision(names, offers, plan, spec, shards, survey, overrules)
 
-    def lower_ceiling(self) -> ModelSpec | None:
-        """After a node had no room for the last decision. None once a model has been loaded."""
-        if self._last or not self._proposed:
-            return None
-        return next_smaller(self._proposed, self._options.fixed_context)
+    def give_way(self, refusal: NoRoom | WorkerFull, needed: bool) -> bool:
+        """Whether a smaller plan is left. Only a `needed` worker may cost a useful context."""
+        is_optional = isinstance(refusal, WorkerFull) and not needed
+        shortest = self._least(self._proposed).context if is_optional else 0
+        smaller = next_smaller(self._proposed, self._options.fixed_context)
+        if not smaller or smaller.context < shortest:
+            return False
+        tell_giving_way(self._proposed, smaller, refusal)
+        self._ceilings[self._asked] = smaller
+        return True
+
+    def forget_ceilings(self) -> None:
+        self._ceilings.clear()
 
     def loaded(self, decision: Decision) -> None:
         new, best = decision.spec, self._best
         if self._last is None or (new.context, new.sequences) > (best.context, best.sequences):
-            self._best = new
+            self._best = new.with_usual_steps()
         self._known.update(decision.names)
         self._last = decision
+
+    def _least(self, most: ModelSpec) -> ModelSpec:
+        """Once a model is loaded, requests count on its context."""
+        shorter = min(self._best, most, key=lambda spec: spec.context)
+        return least_wanted(shorter, self._options.fixed_context or self._last is not None)
 
     def _still_loaded(self, names: Sequence[str], shards: Sequence[Shard]) -> ModelSpec | None:
         """The last plan's, if a node could keep its shard."""

@@ -83,6 +83,7 @@ class Formation:
 
     def start(self) -> Root:
         self._tries += 1
+        self._decider.forget_ceilings()
         try:
             if back := self._roster.returned():
                 word = "is back" if self._last else "is there"
@@ -110,27 +111,28 @@ class Formation:
 
     def preview(self) -> tuple[Decision, dict[str, list[Holding]]]:
         """What `start` would decide, and each node then hold. No weights travel."""
-        return self._giving_way(self._preview)
+        return self._giving_way(self._preview, needed=False)
 
     def close(self) -> None:
         self._lookout.close()
         self._pauses.close()
         self._keeper.drop()
 
-    def _giving_way(self, attempt: Callable[[ModelSpec | None], _T]) -> _T:
+    def _giving_way(self, attempt: Callable[[bool], _T], needed: bool) -> _T:
         """Tries again with smaller pools while a node has no room for its shard."""
-        ceiling = None
+        again = False
         while True:
             try:
-                return attempt(ceiling)
-            except (NoRoom, WorkerFull):
-                if not (ceiling := self._decider.lower_ceiling()):
+                return attempt(again)
+            except (NoRoom, WorkerFull) as error:
+                if not self._decider.give_way(error, needed or self._strict):
                     raise
+                again, self._intact = True, False
 
-    def _preview(self, ceiling: ModelSpec | None) -> tuple[Decision, dict[str, list[Holding]]]:
+    def _preview(self, again: bool) -> tuple[Decision, dict[str, list[Holding]]]:
         with closing(self._open_mesh()) as mesh:
-            self._gather(mesh, set(), needed=False, again=bool(ceiling))
-            decision = self._decider.decide(mesh, self._strict, ceiling, time_all=True)
+            self._gather(mesh, set(), False, again)
+            decision = self._decider.decide(mesh, self._strict, time_all=True)
             spec, held = decision.spec, decision.held
             workers = {name: mesh.names.index(name) for name in held if name != ROOT}
             for name, rank in workers.items():
@@ -148,7 +150,7 @@ class Formation:
         needed, loss = False, None
         for _ in range(attempts := _MAX_ATTEMPTS + 2 * len(self._roster.addresses)):
             try:
-                return self._giving_way(partial(self._form, left_out, needed))
+                return self._giving_way(partial(self._form, left_out, needed), needed)
             except WorkerLost as error:
                 if self._needs_all or (self._strict and isinstance(error, WorkerFailed)):
                     raise DllamaError(str(error)) from None
@@ -181,11 +183,12 @@ class Formation:
         self._surveyor.forget(address)
         return address
 
-    def _form(self, left_out: set[str], needed: bool, ceiling: ModelSpec | None) -> Root:
+    def _form(self, left_out: set[str], needed: bool, again: bool) -> Root:
         mesh = self._open_mesh()
         try:
-            self._gather(mesh, left_out, needed, again=bool(ceiling))
-            decision = self._decide(mesh, ceiling)
+            self._gather(mesh, left_out, needed, again)
+            self._needs_all = False
+            decision = self._decide(mesh)
             shards = {rank: s for rank, s in enumerate(decision.shards) if not s.is_empty}
             for rank in mesh.connections.keys() - shards.keys():
                 mesh.release(rank)
@@ -228,18 +231,17 @@ class Formation:
         if self._last is None and len(mesh.addresses) < least:
             raise ClusterDown(f"--min-workers is {least}, and {len(mesh.addresses)} answered")
         mesh.join()
-        self._needs_all = False
 
     def _advice(self) -> str:
         key = "this key" if self._options.key else "a key"
         return f"; start `dllama worker` there, and on another machine give it --host and {key}"
 
-    def _decide(self, mesh: RootMesh, ceiling: ModelSpec | None) -> Decision:
+    def _decide(self, mesh: RootMesh) -> Decision:
         strict = self._last is None and len(mesh.addresses) == len(self._roster.addresses)
         try:
-            return self._decider.decide(mesh, strict, ceiling)
+            return self._decider.decide(mesh, strict)
         except UsageError as error:
-            if strict and self._strict:
+            if (strict and self._strict) or isinstance(error, NoRoom):
                 raise
             raise ClusterDown(str(error)) from None
 

@@ -18,6 +18,7 @@ from dllama.node.devices import Devices
 from dllama.node.health import Health
 from dllama.node.layout import Layout, Memory
 from dllama.node.loading import load_node
+from dllama.node.room import tell_giving_way
 from dllama.node.runner import ROOT, LocalRunner, Runner
 from dllama.plan.fitting import Plan, fit_context, next_smaller
 from dllama.plan.options import parse_shares
@@ -142,9 +143,10 @@ def settled_alone(
         try:
             settled = automatic.settle(devices, spec, spec.whole)
             break
-        except NoRoom:
+        except NoRoom as error:
             if not (smaller := next_smaller(spec, fixed_context)):
                 raise
+            tell_giving_way(spec, smaller, error)
             spec = smaller
     if settled.gpus and settled.options.fraction != 1:  # larger steps were for the card alone
         spec = replace(spec, step_rows=USUAL_STEP_ROWS)

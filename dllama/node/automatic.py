@@ -18,6 +18,7 @@ from dllama.node.room import capacity
 from dllama.node.timings import Timings, share_key, threads_key
 from dllama.plan.borrowing import Needs, break_even, long_step_sizes
 from dllama.plan.costs import Costs, total
+from dllama.plan.fitting import next_smaller
 from dllama.plan.footprint import footprint
 from dllama.plan.options import format_size
 from dllama.plan.placement import Judge, Placement, Room
@@ -44,6 +45,8 @@ def settle(devices: Devices, spec: ModelSpec, shard: Shard) -> Devices:
     """Fills in the open options: as `dllama tune` left them, or else from probes."""
     settler = _Settler(devices, spec, shard)
     settled = settler.settled()
+    if settler.refusal:
+        raise settler.refusal
     if devices.is_automatic and devices.gpus and not shard.is_empty:
         log.info("--accelerator auto: %s.", _described(settled, spec, shard))
     for remark in settler.remarks:
@@ -76,7 +79,9 @@ class _Settler:
                 devices = devices.with_threads(tuned)
         self._devices, self._spec, self._shard = devices, spec, shard
         self._forced, self._timings = devices.options.gpu_prompts, Timings(devices, spec)
-        self.remarks: list[str] = []  # for the user, unless the node is only being timed
+        # Neither counts for a node that is only being timed: its real shard may be smaller.
+        self.remarks: list[str] = []
+        self.refusal: UsageError | None = None
 
     def settled(self) -> Devices:
         devices = self._devices
@@ -199,11 +204,12 @@ class _Settler:
         if not room.host_relief(devices):
             spare = min(spare, -room.host_excess(devices, spec, shard))
         most = next((rows for rows in self._step_sizes if self._needs.memory(rows) <= spare), 0)
+        if forced and forced > most:
+            smaller = None if shard.reduces else next_smaller(spec, fixed=False)
+            kind = NoRoom if smaller and forced <= smaller.context else UsageError
+            self.refusal = kind(f"--gpu-prompts {forced} cannot be met: {self._obstacle(most)}")
+            return EMPTY
         if forced:
-            if forced > most:
-                could_help = not shard.reduces and forced <= spec.context // 2
-                refusal = NoRoom if could_help else UsageError
-                raise refusal(f"--gpu-prompts {forced} cannot be met: {self._obstacle(most)}")
             return Span(forced, most + 1)
         if not most:
             self.remarks.append(f"Prompts run where their weights live: {self._obstacle(most)}.")
@@ -222,7 +228,8 @@ class _Settler:
         if not self._step_sizes:
             return "the memory or the GPU's buffers are too small for long steps"
         need = format_size(self._needs.memory(self._step_sizes[-1]))
-        cure = "; a smaller --max-seq-len may free it" * (self._spec.context > USUAL_STEP_ROWS)
+        shortest = max(self._forced or 0, USUAL_STEP_ROWS)
+        cure = "; a smaller --max-seq-len may free it" * (self._spec.context > shortest)
         return f"{self._devices.gpus[0].name} lacks the {need} that long steps take{cure}"
 
     @cached_property

@@ -1,5 +1,6 @@
 """What a node's devices can hold, and the cuts that fit them."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 from dllama.backends.program import Gpu
@@ -14,6 +15,7 @@ from dllama.plan.options import format_size
 from dllama.plan.placement import Placement
 from dllama.plan.survey import Capacity, Store
 
+log = logging.getLogger(__name__)
 _FILL = 0.9  # of a GPU that shares a model: a cut moves in steps, and repeats some heads
 _HALVINGS = 9
 
@@ -153,3 +155,8 @@ def least_share(devices: Devices, spec: ModelSpec, shard: Shard, most: float) ->
         return host_excess(devices.placed(Placement(share)), spec, shard) <= 0
 
     return _nearest(fits, 0.0, most) if fits(0.0) or fits(most) else None
+
+
+def tell_giving_way(refused: ModelSpec, smaller: ModelSpec, cause: Exception) -> None:
+    if not smaller.few_logits:  # the run's summary names those
+        log.info("Planning again, with no room at a context of %d: %s", refused.context, cause)

@@ -65,7 +65,9 @@ def _smaller_pools(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
 
 def next_smaller(spec: ModelSpec, fixed: bool) -> ModelSpec | None:
     """What to plan for when a node has no room after all: an offer cannot speak for every cut."""
-    pools = _smaller_pools(spec, spec.context if fixed else _SMALLEST_CONTEXT)
+    if (fewer := replace(spec, few_logits=True)).logit_rows < spec.logit_rows:
+        return fewer
+    pools = _smaller_pools(spec.with_usual_steps(), spec.context if fixed else _SMALLEST_CONTEXT)
     return next(islice(pools, 1, None), None)
 
 
@@ -130,7 +132,8 @@ def fit_context(
 
     Steps stay as in `loaded` if they can: a node would load its shard again for any others.
     """
-    spec = replace(spec.with_usual_steps(), few_logits=bool(loaded and loaded.few_logits))
+    few_logits = spec.few_logits or bool(loaded and loaded.few_logits)
+    spec = replace(spec.with_usual_steps(), few_logits=few_logits)
     shards = cut_model(spec, plan.split, plan.shares)
     for spills, shortest in ((False, _USEFUL_CONTEXT), (True, _SMALLEST_CONTEXT)):
         for reduced in _reductions(spec, spec.context if fixed else shortest):

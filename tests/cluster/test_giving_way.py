@@ -1,15 +1,27 @@
 """An open context shrinks when a node finds no room for a plan that its offer allowed."""
 
 import json
+import logging
 
 import pytest
 
 from dllama.cli import main
+from dllama.cluster.decision import Decider
 from dllama.errors import DllamaError, NoRoom
 from dllama.library.write import write_gguf
 from dllama.node import automatic
 from dllama.plan.survey import Speed
-from support.clusters import CPU_ONLY, MODEL, PROMPT, REPLY_TOKENS, engine_on, nodes, reply
+from support.clusters import (
+    CPU_ONLY,
+    MODEL,
+    PROMPT,
+    REPLY_TOKENS,
+    before_call,
+    engine_on,
+    eventually,
+    nodes,
+    reply,
+)
 from support.workers import Worker, patched
 
 SHORT_PROMPT = PROMPT[:100]
@@ -27,10 +39,25 @@ def settling(*lines):
     )
 
 
+def full_above(context, **settings):
+    program = settling(f"if spec.context > {context}: raise NoRoom('its card is full')")
+    return Worker(*CPU_ONLY, program=program, **settings)
+
+
+def root_is_full_above(monkeypatch, context):
+    settle = automatic.settle
+
+    def settle_tightly(devices, spec, shard):
+        if spec.context > context:
+            raise NoRoom("its card is full")
+        return settle(devices, spec, shard)
+
+    monkeypatch.setattr(automatic, "settle", settle_tightly)
+
+
 @pytest.fixture(scope="module")
 def cramped():
-    program = settling("if spec.context > 256: raise NoRoom('its card is full')")
-    with Worker(*CPU_ONLY, program=program) as worker:
+    with full_above(256) as worker:
         yield worker.address
 
 
@@ -41,8 +68,10 @@ def assert_answers_as_one_node(engine):
 
 
 @pytest.mark.parametrize("split", ["tensor", "pipeline"])
-def test_a_full_worker_halves_it_until_it_has_room(cramped, split):
+def test_a_full_worker_halves_it_until_it_has_room(cramped, split, caplog):
+    caplog.set_level(logging.INFO)
     with engine_on([cramped], split=split) as engine:
+        assert f"no room at a context of 512: worker {cramped}: its card is full" in caplog.text
         assert (engine.context, nodes(engine)) == (256, {"root", cramped})
         assert not engine.health.causes()
         assert_answers_as_one_node(engine)
@@ -51,6 +80,81 @@ def test_a_full_worker_halves_it_until_it_has_room(cramped, split):
 def test_a_context_that_was_asked_for_is_refused_in_the_workers_words(cramped):
     with pytest.raises(DllamaError, match=f"worker {cramped}: its card is full"):
         engine_on([cramped], max_seq_len=512)
+
+
+def test_a_worker_that_is_not_needed_may_not_cost_a_useful_context(cramped):
+    with engine_on([cramped], min_workers=0) as engine:
+        assert (engine.context, nodes(engine)) == (1024, {"root"})
+        assert engine.health.causes() == [f"worker {cramped} failed: its card is full"]
+    with engine_on([cramped], min_workers=1) as engine:
+        assert (engine.context, nodes(engine)) == (256, {"root", cramped})
+
+
+def test_logits_give_way_first_and_come_back_with_a_new_cut():
+    program = settling("if not spec.few_logits: raise NoRoom('its card is full')")
+    with (
+        Worker(*CPU_ONLY, program=program) as worker,
+        engine_on([worker.address], timeout=1) as engine,
+    ):
+        assert engine.context == 1024 and engine.runner.spec.few_logits
+        worker.process.kill()
+        assert_answers_as_one_node(engine)
+        assert nodes(engine) == {"root"} and not engine.runner.spec.few_logits
+
+
+def test_a_root_that_has_no_room_to_be_timed_is_timed_with_less(monkeypatch):
+    def time_tightly(devices, spec):
+        if spec.context > 512:
+            raise NoRoom("its card is full")
+        return Speed(1e9, 1e9)
+
+    monkeypatch.setattr(automatic, "node_speed", time_tightly)
+    with Worker(*CPU_ONLY, program=settling()) as worker:
+        for least in (None, 0):
+            with engine_on([worker.address], split="auto", min_workers=least) as engine:
+                assert engine.context == 512
+
+
+def test_the_context_is_whole_again_without_the_worker_that_was_full(monkeypatch):
+    with full_above(512) as worker:
+        before_call(monkeypatch, Decider, "give_way", 2, worker.process.kill)
+        with engine_on([worker.address], timeout=1) as engine:
+            assert (engine.context, nodes(engine)) == (1024, {"root"})
+
+
+def test_a_worker_gives_way_if_its_memory_has_gone_since_its_offer():
+    program = patched(
+        "from dllama.cluster import worker",
+        "from msgspec.structs import replace",
+        "real = worker.footprint",
+        "worker.footprint = lambda spec, shard: real(",
+        "    replace(spec, sequences=1 << 30) if spec.context > 512 else spec, shard)",
+    )
+    with Worker(*CPU_ONLY, program=program) as worker, engine_on([worker.address]) as engine:
+        assert (engine.context, nodes(engine)) == (512, {"root", worker.address})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("full", ["root", "worker", "newcomer"])
+def test_a_later_worker_neither_breaks_nor_shortens_a_loaded_context(monkeypatch, full):
+    if full == "root":
+        root_is_full_above(monkeypatch, 512)
+    with Worker(*CPU_ONLY) as absent:
+        late, port = absent.address, absent.port
+    with (
+        full_above(512 if full == "worker" else 1024) as first,
+        engine_on([first.address, late], min_workers=1, timeout=2) as engine,
+    ):
+        assert engine.context == (context := 1024 if full == "newcomer" else 512)
+        with full_above(256 if full == "newcomer" else 1024, port=port):
+
+            def has_been_tried():
+                assert_answers_as_one_node(engine)
+                return late in nodes(engine) or "card is full" in str(engine.health.causes())
+
+            eventually(has_been_tried)
+            joined = {late} if full != "newcomer" else set()
+            assert (engine.context, nodes(engine)) == (context, {"root", first.address, *joined})
 
 
 def test_plan_shows_the_context_that_a_run_would_get(cramped, monkeypatch, capsys, tmp_path):
@@ -66,15 +170,8 @@ def test_plan_shows_the_context_that_a_run_would_get(cramped, monkeypatch, capsy
 
 @pytest.mark.slow
 def test_a_full_root_waits_for_a_worker_that_is_still_busy_with_the_first_plan(monkeypatch):
-    settle = automatic.settle
-
-    def settle_tightly(devices, spec, shard):
-        if spec.context > 512:
-            raise NoRoom("its card is full")
-        return settle(devices, spec, shard)
-
-    monkeypatch.setattr(automatic, "settle", settle_tightly)
-    slow = settling("time.sleep(3 * (spec.context > 512))")
+    root_is_full_above(monkeypatch, 512)
+    slow = settling("time.sleep(3 * (spec.context > 512 and not spec.few_logits))")
     with (
         Worker(*CPU_ONLY, program=slow) as worker,
         engine_on([worker.address], timeout=2) as engine,

@@ -5,10 +5,11 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import asdict, replace
 
+from dllama.cli import checkup
 from dllama.cluster.messages import MAX_MESSAGE_BYTES
-from dllama.engine.options import Options
+from dllama.engine.options import Options, checked
 from dllama.engine.setup import model_spec, settled_alone
-from dllama.errors import UsageError
+from dllama.errors import NoRoom, UsageError
 from dllama.models.blocks.attention import Attention
 from dllama.models.blocks.deep_stack_attention import DeepStackAttention
 from dllama.models.blocks.mixture import Mixture
@@ -151,7 +152,7 @@ def test_the_cap_shortens_an_open_context_and_refuses_a_share(box, kind):
     spec, devices = shape("8b", 32768), find(accelerator="1/1", max_gpu_memory="6 GB")
     offer = automatic.capacity(devices, spec)
     assert fit_context(spec, ALONE, [offer], ["here"], False).context == 8192
-    with pytest.raises(UsageError, match=r"card would hold .* 6.00 GiB under --max-gpu-memory"):
+    with pytest.raises(NoRoom, match=r"card would hold .* 6.00 GiB under --max-gpu-memory"):
         automatic.settle(devices, spec, spec.whole)
 
 
@@ -165,9 +166,32 @@ def test_an_open_context_gives_way_to_long_steps_only_if_they_are_demanded(box):
         settled_alone(spec, find(gpu_prompts=512, **flags), fixed_context=True)
 
 
+def test_doctor_names_the_context_that_a_run_would_get(box, monkeypatch):
+    model = random_checkpoint("mixture", replace(MIXTURE.config, context=32768), "q4_0")
+    monkeypatch.setattr("dllama.library.open.preview", lambda *_: (None, model))
+    flags = {"cpu_moe": True, "max_gpu_memory": "4608M", "gpu_prompts": 512}
+    (finding,) = checkup._model("mixture", checked(flags, Options))
+    assert finding.detail.endswith("at a context of 16384: it fits")
+
+
 def test_a_demand_that_no_context_can_meet_does_not_blame_the_context(box):
     with pytest.raises(UsageError, match=r"card lacks the .* that long steps take$"):
         start(MIXTURE, accelerator="1/4", max_gpu_memory="5G", gpu_prompts=512)
+
+
+def test_logits_and_spare_contexts_give_way_to_demanded_steps_before_the_context(box):
+    devices = find(cpu_moe=True, gpu_prompts=512, max_gpu_memory="2700M")
+    for fixed in (False, True):
+        fitted, _, settled = settled_alone(shape("gpt-oss-20b", 32768), devices, fixed)
+        assert (fitted.context, fitted.few_logits, settled.long_rows.start) == (32768, True, 512)
+    devices = find(accelerator="1/4", gpu_prompts=4096, max_gpu_memory="3600M")
+    fitted, _, settled = settled_alone(replace(shape("8b"), sequences=4), devices, True)
+    assert fitted.sequences < 4 and settled.long_rows.start == 4096
+
+
+def test_a_node_is_timed_though_it_could_not_meet_a_demand_with_the_whole_model(box):
+    devices = find(accelerator="1/4", max_gpu_memory="5G", gpu_prompts=512)
+    assert automatic.node_speed(devices, MIXTURE).decode == box.cpu_reads
 
 
 def test_an_open_context_gives_way_where_the_real_cut_is_coarser_than_the_offer(box):

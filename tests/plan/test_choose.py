@@ -159,7 +159,7 @@ def test_logits_give_way_before_a_sequence_does():
     assert roomy == wanted and roomy.logit_rows == 128
     assert (tight.sequences, tight.context, tight.logit_rows) == (2, 4096, 8)
     again = [Capacity(need, need)], ["root"], True
-    assert fit_context(tight, alone, *again) == wanted
+    assert fit_context(tight, alone, *again) == tight  # a node has refused more
     assert fit_context(wanted, alone, *again, loaded=tight) == tight  # or it would load again
 
 
