@@ -1,4 +1,4 @@
-"""The doctor's checks. They download nothing, load no weights and claim no worker.
+"""The doctor's checks. They download nothing, load no model and claim no worker.
 
 Each imports what it needs itself, since a broken installation is among the things to find.
 """

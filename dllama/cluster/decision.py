@@ -87,7 +87,7 @@ class Decider:
         most = self._best if self._known.issuperset(names) else self._wanted
         most = self._ceilings.get(self._asked, most)
         least = self._least(most)
-        self._proposed = replace(least, few_logits=True)  # if timing fails, only the pools can help
+        self._proposed = replace(least, few_logits=True)  # as a node is timed
         wishes, offers = list(self._wishes(names)), []
         wish = wishes[0]
         if not strict:
@@ -115,7 +115,7 @@ class Decider:
         smaller = next_smaller(self._proposed, self._options.fixed_context)
         if not smaller or smaller.context < shortest:
             return False
-        tell_giving_way(self._proposed, smaller, refusal)
+        tell_giving_way(self._proposed, refusal)
         self._ceilings[self._asked] = smaller
         return True
 

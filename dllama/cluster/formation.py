@@ -88,7 +88,7 @@ class Formation:
             if back := self._roster.returned():
                 word = "is back" if self._last else "is there"
                 self.health.tell(" ".join(f"Worker {name} {word}." for name in back), logging.INFO)
-            return self._form_until_settled()
+            return self._until_settled(self._form)
         except BaseException:
             self._intact = False
             self._roster.formed(None)
@@ -111,7 +111,7 @@ class Formation:
 
     def preview(self) -> tuple[Decision, dict[str, list[Holding]]]:
         """What `start` would decide, and each node then hold. No weights travel."""
-        return self._giving_way(self._preview, needed=False)
+        return self._until_settled(self._preview)
 
     def close(self) -> None:
         self._lookout.close()
@@ -129,9 +129,11 @@ class Formation:
                     raise
                 again, self._intact = True, False
 
-    def _preview(self, again: bool) -> tuple[Decision, dict[str, list[Holding]]]:
+    def _preview(
+        self, left_out: set[str], needed: bool, again: bool
+    ) -> tuple[Decision, dict[str, list[Holding]]]:
         with closing(self._open_mesh()) as mesh:
-            self._gather(mesh, set(), False, again)
+            self._gather(mesh, left_out, needed, again)
             decision = self._decider.decide(mesh, self._strict, time_all=True)
             spec, held = decision.spec, decision.held
             workers = {name: mesh.names.index(name) for name in held if name != ROOT}
@@ -145,22 +147,22 @@ class Formation:
         self._pauses.take()
         return RootMesh(self._options.key, self._options.timeout)
 
-    def _form_until_settled(self) -> Root:
+    def _until_settled(self, attempt: Callable[[set[str], bool, bool], _T]) -> _T:
         left_out: set[str] = set()
         needed, loss = False, None
         for _ in range(attempts := _MAX_ATTEMPTS + 2 * len(self._roster.addresses)):
             try:
-                return self._giving_way(partial(self._form, left_out, needed), needed)
+                return self._giving_way(partial(attempt, left_out, needed), needed)
             except WorkerLost as error:
                 if self._needs_all or (self._strict and isinstance(error, WorkerFailed)):
                     raise DllamaError(str(error)) from None
                 self._intact, loss = False, error
                 if self._was_paused():
                     continue
-                blamed = self._note_loss(error)
+                blamed = self._note_loss(error, isinstance(error, WorkerFull) and not needed)
                 if isinstance(error, LinkLost):
                     left_out.add(blamed)
-            except ClusterDown:
+            except (ClusterDown, UsageError):
                 if needed or not self._roster.could_wait(left_out):
                     raise
                 needed = True
@@ -174,12 +176,12 @@ class Formation:
             )
         return bool(seconds)
 
-    def _note_loss(self, loss: WorkerLost) -> str:
+    def _note_loss(self, loss: WorkerLost, declined: bool = False) -> str:
         """Of two workers that cannot reach each other, the newcomer gives way."""
         address, reason, proven = loss.address, loss.reason, self._roster.is_proven
         if isinstance(loss, LinkLost) and proven(address) and not proven(loss.other):
             address, reason = loss.other, reason.replace(loss.other, address)
-        self._roster.lost(address, reason)
+        self._roster.lost(address, reason, declined)
         self._surveyor.forget(address)
         return address
 

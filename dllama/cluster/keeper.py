@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from dllama.cluster.messages import Offer
 from dllama.graph.shard import Shard
 from dllama.models.spec import ModelSpec
@@ -28,7 +30,8 @@ class Keeper:
         """The shard counts as free memory. Timing needs that memory, and so costs the shard."""
         if measure:
             self.drop()
-        speed = automatic.node_speed(self.devices, spec) if measure else None
+        leanest = replace(spec, few_logits=True)  # so a node that holds the model can be timed
+        speed = automatic.node_speed(self.devices, leanest) if measure else None
         stall = machine.mean_stall() if measure else 0.0
         machine.return_memory()
         capacity = automatic.capacity(self.devices, spec)

@@ -28,6 +28,7 @@ class _Worker:
     dropped_at: float = 0.0
     proven: bool = False  # it has been part of a formed cluster since its last drop
     awaited: bool = False  # it was lost just now, and may be back in a moment
+    declined: bool = False  # that was for lack of room in a plan that could have been smaller
     answers: bool = False  # though it is missing
 
     @property
@@ -104,10 +105,10 @@ class Roster:
             news = f"worker {address} {reason}" if first_call else self._drop(address, reason)
         self._health.tell(news)
 
-    def lost(self, address: str, reason: str) -> None:
+    def lost(self, address: str, reason: str, declined: bool = False) -> None:
         with self._changing():
-            news = self._drop(address, reason)
-            self._workers[address].awaited = True
+            news, worker = self._drop(address, reason), self._workers[address]
+            worker.awaited, worker.declined = True, declined
         self._health.tell(news)
 
     def formed(self, serving: Collection[str] | None) -> None:
@@ -193,8 +194,9 @@ class Roster:
 
     @staticmethod
     def _is_awaited(worker: _Worker, needed: bool) -> bool:
-        most = _NEEDED_DROPS if needed else 1
-        return worker.state == "missing" and worker.awaited and worker.drops <= most
+        """One that declined would do so again, until it is needed and the plan gives way."""
+        due = needed if worker.declined else worker.drops <= (_NEEDED_DROPS if needed else 1)
+        return worker.state == "missing" and worker.awaited and due
 
     def _publish(self) -> None:
         self._health.workers = {

@@ -157,6 +157,5 @@ def least_share(devices: Devices, spec: ModelSpec, shard: Shard, most: float) ->
     return _nearest(fits, 0.0, most) if fits(0.0) or fits(most) else None
 
 
-def tell_giving_way(refused: ModelSpec, smaller: ModelSpec, cause: Exception) -> None:
-    if not smaller.few_logits:  # the run's summary names those
-        log.info("Planning again, with no room at a context of %d: %s", refused.context, cause)
+def tell_giving_way(refused: ModelSpec, cause: Exception) -> None:
+    log.info("Planning again, with no room at a context of %d: %s", refused.context, cause)

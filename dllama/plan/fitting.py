@@ -67,7 +67,8 @@ def next_smaller(spec: ModelSpec, fixed: bool) -> ModelSpec | None:
     """What to plan for when a node has no room after all: an offer cannot speak for every cut."""
     if (fewer := replace(spec, few_logits=True)).logit_rows < spec.logit_rows:
         return fewer
-    pools = _smaller_pools(spec.with_usual_steps(), spec.context if fixed else _SMALLEST_CONTEXT)
+    shortest = _USEFUL_CONTEXT if spec.context > _USEFUL_CONTEXT else _SMALLEST_CONTEXT
+    pools = _smaller_pools(spec.with_usual_steps(), spec.context if fixed else shortest)
     return next(islice(pools, 1, None), None)
 
 

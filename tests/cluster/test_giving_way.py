@@ -4,11 +4,13 @@ import json
 import logging
 
 import pytest
+from msgspec.structs import replace
 
 from dllama.cli import main
 from dllama.cluster.decision import Decider
 from dllama.errors import DllamaError, NoRoom
 from dllama.library.write import write_gguf
+from dllama.models.synthetic import random_checkpoint
 from dllama.node import automatic
 from dllama.plan.survey import Speed
 from support.clusters import (
@@ -16,6 +18,7 @@ from support.clusters import (
     MODEL,
     PROMPT,
     REPLY_TOKENS,
+    SMALL,
     before_call,
     engine_on,
     eventually,
@@ -44,11 +47,11 @@ def full_above(context, **settings):
     return Worker(*CPU_ONLY, program=program, **settings)
 
 
-def root_is_full_above(monkeypatch, context):
+def root_is_full_above(monkeypatch, context, alone=False):
     settle = automatic.settle
 
     def settle_tightly(devices, spec, shard):
-        if spec.context > context:
+        if spec.context > context and (shard == spec.whole or not alone):
             raise NoRoom("its card is full")
         return settle(devices, spec, shard)
 
@@ -90,13 +93,37 @@ def test_a_worker_that_is_not_needed_may_not_cost_a_useful_context(cramped):
         assert (engine.context, nodes(engine)) == (256, {"root", cramped})
 
 
-def test_logits_give_way_first_and_come_back_with_a_new_cut():
+def test_a_worker_that_is_not_needed_may_shorten_a_long_context_to_4096():
+    model = random_checkpoint("long", replace(SMALL, context=12288).config(), "f32")
+    with full_above(4096) as worker, engine_on([worker.address], model, min_workers=0) as engine:
+        assert (engine.context, nodes(engine)) == (4096, {"root", worker.address})
+
+
+def test_a_full_worker_is_needed_however_often_it_has_declined(monkeypatch):
+    root_is_full_above(monkeypatch, 0, alone=True)
+    program = settling("if spec.context > 512 and len(shard.layers) > 2: raise NoRoom('full')")
+    with (
+        Worker(*CPU_ONLY, program=program) as full,
+        Worker(*CPU_ONLY) as other,
+        engine_on([full.address, other.address], split="pipeline", timeout=2) as engine,
+    ):
+        assert engine.context == 1024
+        other.process.kill()
+        list(reply(engine, SHORT_PROMPT))
+        for _ in range(3):
+            engine.restart()
+            assert (engine.context, nodes(engine)) == (512, {"root", full.address})
+
+
+def test_logits_give_way_first_and_come_back_with_a_new_cut(caplog):
+    caplog.set_level(logging.INFO)
     program = settling("if not spec.few_logits: raise NoRoom('its card is full')")
     with (
         Worker(*CPU_ONLY, program=program) as worker,
         engine_on([worker.address], timeout=1) as engine,
     ):
         assert engine.context == 1024 and engine.runner.spec.few_logits
+        assert f"worker {worker.address}: its card is full" in caplog.text
         worker.process.kill()
         assert_answers_as_one_node(engine)
         assert nodes(engine) == {"root"} and not engine.runner.spec.few_logits
@@ -113,6 +140,31 @@ def test_a_root_that_has_no_room_to_be_timed_is_timed_with_less(monkeypatch):
         for least in (None, 0):
             with engine_on([worker.address], split="auto", min_workers=least) as engine:
                 assert engine.context == 512
+
+
+def test_a_root_that_has_room_with_few_logits_can_be_timed(monkeypatch):
+    def time_tightly(devices, spec):
+        if not spec.few_logits:
+            raise NoRoom("its card is full")
+        return Speed(1e9, 1e9)
+
+    monkeypatch.setattr(automatic, "node_speed", time_tightly)
+    with (
+        Worker(*CPU_ONLY, program=settling()) as worker,
+        engine_on([worker.address], split="auto") as engine,
+    ):
+        assert engine.context == 1024
+
+
+def test_the_context_is_whole_again_once_the_same_nodes_have_room(monkeypatch):
+    with Worker(*CPU_ONLY) as worker, engine_on([worker.address], timeout=1) as engine:
+        with monkeypatch.context() as while_full:
+            root_is_full_above(while_full, 512)
+            worker.process.kill()
+            list(reply(engine, SHORT_PROMPT))
+        assert engine.context == 512
+        engine.restart()
+        assert (engine.context, nodes(engine)) == (1024, {"root"})
 
 
 def test_the_context_is_whole_again_without_the_worker_that_was_full(monkeypatch):
@@ -162,10 +214,11 @@ def test_plan_shows_the_context_that_a_run_would_get(cramped, monkeypatch, capsy
     write_gguf(MODEL, path := tmp_path / "model.gguf")
     flags = "--model", path, "--nthreads", 1, *CPU_ONLY, "--json"
     contexts = []
-    for more in ((), ("--workers", cramped, "--split", "pipeline")):
+    both = "--workers", cramped, "--split", "pipeline"
+    for more in ((), both, (*both, "--min-workers", 0), (*both, "--min-workers", 1)):
         main.run([*map(str, ("plan", *flags, *more))])
         contexts.append(json.loads(capsys.readouterr().out)["context"])
-    assert contexts == [1024, 256]
+    assert contexts == [1024, 256, 1024, 256]
 
 
 @pytest.mark.slow
