@@ -13,6 +13,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from dllama.graph.quarters import HELD_FORMATS
 from dllama.graph.weight_formats import FORMATS, BlockFormat
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -32,8 +33,8 @@ def narrow_bytes(block: BlockFormat) -> int:
 
 
 def c_ids() -> list[str]:
-    ids = [f"    {name.upper()} = {block.ggml_id}," for name, block in FORMATS.items()]
-    limit = max(block.ggml_id for block in FORMATS.values()) + 1
+    ids = [f"    {name.upper()} = {block.ggml_id}," for name, block in HELD_FORMATS.items()]
+    limit = max(block.ggml_id for block in HELD_FORMATS.values()) + 1
     return ["#pragma once", "", "typedef enum {", *ids, f"    FORMAT_LIMIT = {limit}", "} Format;"]
 
 
@@ -60,7 +61,7 @@ def c_macro(name: str, calls: list[str]) -> str:
 def c_layouts() -> list[str]:
     firsts: dict[tuple[int, ...], str] = {}
     pairs = []
-    for name, block in FORMATS.items():
+    for name, block in HELD_FORMATS.items():
         if block.quantized:
             shape = block.code_bits, block.group, block.zero > 0, block.has_minimum
             pairs.append(f"{name.upper()}, {firsts.setdefault(shape, name.upper())}")
@@ -68,7 +69,7 @@ def c_layouts() -> list[str]:
         "#pragma once",
         "",
         "static const Layout LAYOUTS[FORMAT_LIMIT] = {",
-        *map(c_layout, FORMATS.values()),
+        *map(c_layout, HELD_FORMATS.values()),
         "};",
         "",
         "// Each with the first format that is multiplied like it, once both are unpacked.",

@@ -83,6 +83,8 @@ def print_summary(name: str, runner: "Runner", draft: Sequence["Holding"] = ()) 
     rows = shard_rows(spec, runner.holdings)
     rows += [[ROOT, each.device, format_size(each.weight_bytes), "draft layer"] for each in draft]
     note(aligned(rows, "  "))
+    if spec.in_quarters:
+        note("  Experts are cut in quarters of blocks, so that all nodes work on every one.")
     if spec.few_logits:
         note(f"  Memory is tight, so a step yields the logits of {spec.logit_rows} tokens at most.")
 

@@ -22,6 +22,7 @@ from dllama.plan.choose import Planner
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import Split, cut_model
 from dllama.plan.fitting import Plan, fit_context, least_wanted, next_smaller
+from dllama.plan.levelling import levelled
 from dllama.plan.survey import Capacity, Survey
 
 
@@ -106,6 +107,8 @@ class Decider:
         spec = fit_context(most, plan, capacities, names, fixed, self._still_loaded(names, shards))
         overrules = bool(asked.split or asked.shares) and not (wish.split or wish.shares)
         self._proposed = spec
+        if self._asked not in self._ceilings:  # or a node was full, and quarters take more room
+            spec, shards = levelled(spec, plan, shards, capacities)
         return Decision(names, offers, plan, spec, shards, survey, overrules)
 
     def give_way(self, refusal: NoRoom | WorkerFull, needed: bool) -> bool:
@@ -125,7 +128,7 @@ class Decider:
     def loaded(self, decision: Decision) -> None:
         new, best = decision.spec, self._best
         if self._last is None or (new.context, new.sequences) > (best.context, best.sequences):
-            self._best = new.with_usual_steps()
+            self._best = new.unplanned()
         self._known.update(decision.names)
         self._last = decision
 
@@ -138,7 +141,8 @@ class Decider:
         """The last plan's, if a node could keep its shard."""
         if (last := self._last) is None:
             return None
-        same = set(zip(names, shards, strict=True)) & set(zip(last.names, last.shards, strict=True))
+        before = cut_model(last.spec.unplanned(), last.plan.split, last.plan.shares)
+        same = set(zip(names, shards, strict=True)) & set(zip(last.names, before, strict=True))
         return last.spec if any(not shard.is_empty for _, shard in same) else None
 
     def _wishes(self, names: list[str]) -> Iterator[_Wish]:

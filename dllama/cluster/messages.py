@@ -17,7 +17,7 @@ from dllama.node.runner import Usage
 from dllama.node.weights import WeightPiece
 from dllama.plan.survey import Capacity, Link, Speed
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 STUCK_TIMEOUTS = 3  # without progress, after which a worker counts as stuck
 MAX_MESSAGE_BYTES = 80 << 20  # to a worker: 64 MiB of rows (512, if 32,768 wide) and tables
 BUSY = "is busy with another root"

@@ -25,7 +25,7 @@ from dllama.cluster.weight_cache import WeightCache
 from dllama.cluster.worker_mesh import PeerLost, RootGone, WorkerMesh, greeting
 from dllama.errors import DllamaError, NoRoom, reason_for
 from dllama.graph.arrays import Bytes
-from dllama.graph.weight_formats import FORMATS
+from dllama.graph.quarters import held_format
 from dllama.node import automatic, machine
 from dllama.node.node import Node
 from dllama.node.runner import Usage
@@ -158,6 +158,7 @@ class _Session:
     def _fill(self, assignment: m.Assign) -> Node:
         spec, shard, keeper = assignment.spec, assignment.shard, self._keeper
         cost, offer = footprint(spec, shard), automatic.capacity(keeper.devices, spec)
+        require(offer.cpu_threads or not spec.in_quarters, "a GPU cannot hold quarters of blocks")
         need, room = cost.memory, offer.for_shard(cost).memory
         if need > room:
             raise NoRoom(f"its shard needs {format_size(need)}, but {format_size(room)} is free")
@@ -182,7 +183,8 @@ class _Session:
                 return
             piece, cached = ahead.popleft()
             data = self._mesh.receive(ROOT_RANK, m.Data).data if cached is None else cached
-            row_bytes = FORMATS[assignment.spec.formats[piece.name]].row_bytes(len(piece.columns))
+            block = held_format(assignment.spec.formats[piece.name], piece.columns)
+            row_bytes = block.row_bytes(len(piece.columns))
             rows = arrays.as_array(data, np.uint8, len(piece.rows), row_bytes)
             if cached is None:
                 cache.put(piece, data)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 
 from dllama.graph.formula import Columns
 from dllama.graph.pools import Pool
+from dllama.graph.quarters import HELD_FORMATS
 from dllama.graph.shard import Span
 from dllama.graph.step import USUAL_STEP_ROWS
-from dllama.graph.weight_formats import FORMATS
 
 if TYPE_CHECKING:
     from dllama.graph.ops import Op
@@ -18,7 +18,7 @@ FloatType = Literal["f32", "f16", "q80"]
 
 @dataclass(frozen=True)
 class Weight:
-    """A slice of a checkpoint's tensor. Columns are cut on whole quantisation blocks."""
+    """A slice of a checkpoint's tensor. Columns are cut on whole blocks of `format`."""
 
     tensor: str
     format: str
@@ -29,7 +29,7 @@ class Weight:
 
     @property
     def row_bytes(self) -> int:
-        return FORMATS[self.format].row_bytes(len(self.columns))
+        return HELD_FORMATS[self.format].row_bytes(len(self.columns))
 
     @property
     def nbytes(self) -> int:

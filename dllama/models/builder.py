@@ -5,6 +5,7 @@ from dllama.graph.graph import Graph, Segment, Weight
 from dllama.graph.ops import Add, Map, MatMul, Norm, Normalize, Op
 from dllama.graph.passes import require_matching_widths
 from dllama.graph.pools import Pool, State
+from dllama.graph.quarters import held_format
 from dllama.graph.shard import Span
 from dllama.models.amended_ops import amended
 from dllama.models.amendments import Amendment
@@ -120,7 +121,7 @@ class Builder:
         shape = self._spec.config.tensors[tensor].shape
         rows, columns = rows or Span(0, shape.rows), columns or Span(0, shape.columns)
         experts = experts or Span(0, shape.experts)
-        stored_as = self._spec.formats[tensor]
+        stored_as = held_format(self._spec.formats[tensor], columns).name
         weight, name = Weight(tensor, stored_as, rows, columns, len(experts), experts.start), tensor
         while self._weights.setdefault(name, weight) != weight:
             name += "+"  # another slice of the same tensor

@@ -11,7 +11,7 @@ from dllama.errors import TextOnly, UsageError
 from dllama.formats.tensor import Tensor
 from dllama.graph.arrays import Bytes
 from dllama.graph.graph import Weight
-from dllama.graph.weight_formats import FORMATS
+from dllama.graph.quarters import cut_columns
 from dllama.models.config import ModelConfig
 from dllama.storage import digest
 from dllama.text.tokenizer import Tokenizer
@@ -76,11 +76,11 @@ class Checkpoint:
 
     def pieces(self, weight: Weight, rows: int) -> Iterator[tuple[int, int, Bytes]]:
         """A weight's slice as (expert, first row, bytes), each valid until the next is taken."""
-        tensor, block = self.tensors[weight.tensor], FORMATS[weight.format]
-        columns = slice(block.row_bytes(weight.columns.start), block.row_bytes(weight.columns.stop))
+        tensor = self.tensors[weight.tensor]
         for index in range(weight.experts):
             expert = weight.first_expert + index
             for start in range(weight.rows.start, weight.rows.stop, rows):
                 stop = min(start + rows, weight.rows.stop)
-                yield index, start - weight.rows.start, tensor.read(expert, start, stop)[:, columns]
+                raw = cut_columns(tensor.read(expert, start, stop), tensor.format, weight.columns)
+                yield index, start - weight.rows.start, raw
                 tensor.release(expert, start, stop)

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, structs
 from dllama.graph.graph import FloatType
 from dllama.graph.long_steps import MAX_LONG_ROWS
 from dllama.graph.pools import PAGE_POSITIONS, Pool
+from dllama.graph.quarters import QUARTERS
 from dllama.graph.shard import Part, Shard, Span
 from dllama.graph.step import USUAL_STEP_ROWS, most_rows
 from dllama.graph.weight_formats import FORMATS
@@ -20,6 +21,7 @@ from dllama.models.config import ModelConfig
 
 _LOGITS, _LEAST_LOGIT_ROWS, _FEW_LOGIT_ROWS = 16 << 20, 64, 8
 _PAGES_A_SLOT, _LEAST_SLOTS, _MOST_SLOTS = 4, 8, 16  # for each context
+_EXPERT_ROLES = "ffn_down_exps", "ffn_down_shexp"
 
 
 class DraftShape(Struct, frozen=True):
@@ -39,12 +41,15 @@ class ModelSpec(Struct, frozen=True, dict=True):
     step_rows: Annotated[int, Meta(ge=USUAL_STEP_ROWS, le=MAX_LONG_ROWS)] = USUAL_STEP_ROWS
     long_rows: Annotated[int, Meta(ge=0, le=MAX_LONG_ROWS)] = 0  # the most in a long step
     few_logits: bool = False  # memory is tight, so a text is scored in shorter steps
+    in_quarters: bool = False  # experts may be cut inside their K-quant blocks
     yields_residuals: bool = False  # a step also returns what its head would read, for every row
     draft_layer: DraftShape | None = None  # which the root holds beside its shard
 
-    def with_usual_steps(self) -> "ModelSpec":
-        """Only a plan can choose others."""
-        return structs.replace(self, step_rows=USUAL_STEP_ROWS, long_rows=0, few_logits=False)
+    def unplanned(self) -> "ModelSpec":
+        """Without what only a plan can choose."""
+        return structs.replace(
+            self, step_rows=USUAL_STEP_ROWS, long_rows=0, few_logits=False, in_quarters=False
+        )
 
     @cached_property
     def draft(self) -> "ModelSpec | None":
@@ -120,7 +125,9 @@ class ModelSpec(Struct, frozen=True, dict=True):
         grains: dict[str, int] = {}
         for name, kind in self.formats.items():
             role = name.split(".")[-2]
-            grains[role] = max(grains.get(role, 1), FORMATS[kind].block_values)
+            is_finer = self.in_quarters and role in _EXPERT_ROLES and kind in QUARTERS
+            block = QUARTERS[kind] if is_finer else FORMATS[kind]
+            grains[role] = max(grains.get(role, 1), block.block_values)
         return grains
 
     def _ids_a_context(self, pool: Pool) -> int:

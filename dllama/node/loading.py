@@ -8,7 +8,7 @@ from threading import Lock, Thread
 
 from dllama.backends.program import ParallelLoader
 from dllama.graph.arrays import Bytes
-from dllama.graph.weight_formats import FORMATS
+from dllama.graph.quarters import cut_columns
 from dllama.models.checkpoint import Checkpoint
 from dllama.node import machine
 from dllama.node.node import Load, Node
@@ -22,10 +22,9 @@ _TICK_SECONDS = 0.1  # on Windows no signal ends a wait
 def read_pieces(checkpoint: Checkpoint, pieces: Iterable[WeightPiece]) -> Iterator[Bytes]:
     """Each is valid until the next is taken, so the file never becomes resident as a whole."""
     for piece in pieces:
-        tensor, rows, columns = checkpoint.tensors[piece.name], piece.rows, piece.columns
-        row_bytes = FORMATS[tensor.format].row_bytes
+        tensor, rows = checkpoint.tensors[piece.name], piece.rows
         raw = tensor.read(piece.expert, rows.start, rows.stop)
-        yield raw[:, row_bytes(columns.start) : row_bytes(columns.stop)]
+        yield cut_columns(raw, tensor.format, piece.columns)
         tensor.release(piece.expert, rows.start, rows.stop)
 
 

@@ -39,9 +39,7 @@ def miniature(devices: Devices, spec: ModelSpec) -> ModelSpec:
     budget = min([budget, *(gpu.free_bytes // 2 for gpu in devices.gpus)])
     if any(gpu.kind == "software" for gpu in devices.gpus):
         budget = min(budget, _EMULATED_BYTES)
-    spec = _from_first_mixture(
-        replace(spec.with_usual_steps(), context=PAGE_POSITIONS, sequences=1)
-    )
+    spec = _from_first_mixture(replace(spec.unplanned(), context=PAGE_POSITIONS, sequences=1))
     spec = _narrowed(spec, spec.config, 1.0)
     config = spec.config
     fitting = len(config.layers) * max(budget, 1) / footprint(spec, spec.whole).weights

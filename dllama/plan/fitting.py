@@ -68,14 +68,14 @@ def next_smaller(spec: ModelSpec, fixed: bool) -> ModelSpec | None:
     if (fewer := replace(spec, few_logits=True)).logit_rows < spec.logit_rows:
         return fewer
     shortest = _USEFUL_CONTEXT if spec.context > _USEFUL_CONTEXT else _SMALLEST_CONTEXT
-    pools = _smaller_pools(spec.with_usual_steps(), spec.context if fixed else shortest)
+    pools = _smaller_pools(spec.unplanned(), spec.context if fixed else shortest)
     return next(islice(pools, 1, None), None)
 
 
 def least_wanted(spec: ModelSpec, fixed: bool) -> ModelSpec:
     """What a plan is made for. A larger KV cache is kept only if that plan has room for it."""
     context = spec.context if fixed else min(spec.context, _USEFUL_CONTEXT)
-    return replace(spec.with_usual_steps(), sequences=1, context=context)
+    return replace(spec.unplanned(), sequences=1, context=context)
 
 
 def _with_larger_steps(
@@ -134,7 +134,7 @@ def fit_context(
     Steps stay as in `loaded` if they can: a node would load its shard again for any others.
     """
     few_logits = spec.few_logits or bool(loaded and loaded.few_logits)
-    spec = replace(spec.with_usual_steps(), few_logits=few_logits)
+    spec = replace(spec.unplanned(), few_logits=few_logits)
     shards = cut_model(spec, plan.split, plan.shares)
     for spills, shortest in ((False, _USEFUL_CONTEXT), (True, _SMALLEST_CONTEXT)):
         for reduced in _reductions(spec, spec.context if fixed else shortest):

@@ -9,7 +9,8 @@ from dllama.backends.cpu.library import chosen_kernels, core, pointer
 from dllama.backends.cpu.memory import reserve
 from dllama.backends.cpu.threads import Threads
 from dllama.graph.arrays import Bytes, Floats
-from dllama.graph.weight_formats import FORMATS, BlockFormat
+from dllama.graph.quarters import HELD_FORMATS
+from dllama.graph.weight_formats import BlockFormat
 
 _MEGABYTE = 1 << 20
 
@@ -21,7 +22,7 @@ def instruction_set() -> str:
 
 def dequantize(raw: Bytes, format_name: str) -> Floats:
     """[..., row bytes] in the file's layout to [..., columns]."""
-    block, raw = FORMATS[format_name], np.ascontiguousarray(raw)
+    block, raw = HELD_FORMATS[format_name], np.ascontiguousarray(raw)
     blocks, rest = divmod(raw.shape[-1], block.block_bytes)
     if rest:
         raise ValueError(f"{raw.shape[-1]} bytes are not whole {format_name} blocks")

@@ -13,6 +13,7 @@ from dllama.errors import DllamaError
 from dllama.graph.arrays import Bytes, Floats
 from dllama.graph.graph import Graph, Weight
 from dllama.graph.ops import Convolve
+from dllama.graph.quarters import HELD_FORMATS
 from dllama.graph.weight_formats import FORMATS
 
 
@@ -42,7 +43,7 @@ class WeightStore:
         size = self.nbytes = 0
         for name in dict.fromkeys(name for op in graph.ops for name in op.matrices):
             weight = graph.weights[name]
-            block = FORMATS[weight.format]
+            block = HELD_FORMATS[weight.format]
             self.matrices[name] = {
                 "format": block.ggml_id,
                 "rows": len(weight.rows),

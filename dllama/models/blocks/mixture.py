@@ -1,7 +1,7 @@
 """A mixture of feed-forwards, of which a router picks a few for each token.
 
-A unit is one block of one expert's channels. Units run through all experts' first block, then
-their second. A cut between two blocks shares out every token's work evenly; a cut within one
+A unit is one block, or quarter, of one expert's channels. Units run through all experts' first,
+then their second. A cut between two blocks shares out every token's work evenly; a cut within one
 does so on average, and can give a device any share of the memory. The dense units are the channels
 of a shared expert, which every token uses.
 """

@@ -28,5 +28,8 @@ typedef enum {
     IQ2_S = 22,
     IQ3_XXS = 18,
     IQ3_S = 21,
+    Q4_K_QUARTER = 31,
+    Q5_K_QUARTER = 32,
+    Q6_K_QUARTER = 33,
     FORMAT_LIMIT = 41
 } Format;

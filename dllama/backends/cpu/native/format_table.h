@@ -28,6 +28,9 @@ static const Layout LAYOUTS[FORMAT_LIMIT] = {
     [IQ2_S] = {.values = 256, .bytes = 82, .narrow_bytes = 2, .bits = 7, .zero = 43, .group = 16, .grid_rows = 1024},
     [IQ3_XXS] = {.values = 256, .bytes = 98, .narrow_bytes = 2, .bits = 7, .zero = 62, .group = 32, .grid_rows = 256},
     [IQ3_S] = {.values = 256, .bytes = 110, .narrow_bytes = 2, .bits = 5, .zero = 15, .group = 32, .grid_rows = 512},
+    [Q4_K_QUARTER] = {.values = 64, .bytes = 40, .narrow_bytes = 4, .bits = 4, .group = 32, .has_minimum = 1},
+    [Q5_K_QUARTER] = {.values = 64, .bytes = 48, .narrow_bytes = 4, .bits = 5, .group = 32, .has_minimum = 1},
+    [Q6_K_QUARTER] = {.values = 64, .bytes = 54, .narrow_at = 52, .narrow_bytes = 2, .bits = 6, .zero = 32, .group = 16},
 };
 
 // Each with the first format that is multiplied like it, once both are unpacked.
@@ -54,7 +57,10 @@ static const Layout LAYOUTS[FORMAT_LIMIT] = {
     X(IQ2_XS, IQ2_XS) \
     X(IQ2_S, IQ2_XS) \
     X(IQ3_XXS, IQ2_XXS) \
-    X(IQ3_S, Q5_0)
+    X(IQ3_S, Q5_0) \
+    X(Q4_K_QUARTER, Q4_1) \
+    X(Q5_K_QUARTER, Q5_1) \
+    X(Q6_K_QUARTER, Q6_K)
 
 #define EACH_UNLIKE_FORMAT(X) \
     X(Q4_0) \

@@ -129,6 +129,20 @@ INLINE Unpacked unpack_q6_k(Block b, int slice, int j) {
     return (Unpacked){.codes = low | high, .scale = half(b, 0) * to_floats(scale)};
 }
 
+// graph/quarters.py lays these out.
+INLINE Unpacked unpack_k_quarter(Block b, bool five_bits, int slice, int j) {
+    Words codes = fields(word(b, 1 + j), slice * 4, 4, 0);
+    return (Unpacked){five_bits ? codes | fields(word(b, 9 + slice), j, 1, 4) : codes,
+                      half(b, 0) * to_floats(unsigned_byte(word(b, 0), slice)),
+                      -half(b, 1) * to_floats(unsigned_byte(word(b, 0), 2 + slice))};
+}
+
+INLINE Unpacked unpack_q6_k_quarter(Block b, int slice, int j) {
+    Words high = fields(word(b, 8 + j % 4), j / 4 * 4 + slice * 2, 2, 4);
+    return (Unpacked){.codes = fields(word(b, j), slice * 4, 4, 0) | high,
+                      .scale = half(b, 0) * to_floats(signed_byte(word(b, 12), 2 * slice + j / 4))};
+}
+
 INLINE Unpacked unpack_iq4_xs(Block b, int slice, int j) {
     Words high = shorts(b, 1) >> 2 * slice & 3;
     Ints scale = (Ints)((word(b, 0) >> 4 * slice & 15) | high << 4) - 32;
@@ -175,6 +189,9 @@ INLINE Unpacked unpack(Format format, const uint8_t *block, int panel, int slice
     case Q4_K: return unpack_q4_k(b, 3, slice, j);
     case Q5_K: return unpack_q5_k(b, slice, j);
     case Q6_K: return unpack_q6_k(b, slice, j);
+    case Q4_K_QUARTER: return unpack_k_quarter(b, false, slice, j);
+    case Q5_K_QUARTER: return unpack_k_quarter(b, true, slice, j);
+    case Q6_K_QUARTER: return unpack_q6_k_quarter(b, slice, j);
     case IQ4_NL: return (Unpacked){.codes = iq4_codes(nibbles(b, 0, j)), .scale = half(b, 0)};
     case MXFP4: {
         Ints exponent = load_bytes((const int8_t *)block + 16 * STRIP + panel * LANES) & 0xff;

@@ -1,0 +1,84 @@
+"""When a plan cuts experts inside their blocks."""
+
+import pytest
+from msgspec.structs import replace
+
+from dllama.graph.ops import Experts
+from dllama.models.blocks.mixture import Mixture
+from dllama.models.spec import ModelSpec
+from dllama.models.stack import build_shard
+from dllama.models.synthetic import SHAPES, random_checkpoint
+from dllama.plan.cut import cut_model
+from dllama.plan.fitting import Plan
+from dllama.plan.footprint import footprint
+from dllama.plan.levelling import levelled
+from dllama.plan.survey import Capacity
+
+CPU, GPU = Capacity(1 << 40, 1 << 40, cpu_threads=2), Capacity(1 << 40, 1 << 40)
+
+
+def spec_of(downs=("q4_k", "q6_k"), hidden=768):
+    layer = SHAPES["1b"].layers[0][0], Mixture(hidden=hidden, experts=128, active=8)
+    config = replace(SHAPES["1b"], layers=(layer,) * 2, vocab=4096)
+    tensors = random_checkpoint(
+        "mixture", config, lambda name: downs[int(name[4])] if "down" in name else "q4_k"
+    ).tensors
+    return ModelSpec(config, {name: t.format for name, t in tensors.items()}, 256, 4096, "q80")
+
+
+def planned(spec, shares, capacities=None, split="tensor"):
+    shards = cut_model(spec, split, shares)
+    return levelled(spec, Plan(split, shares), shards, capacities or [CPU] * len(shares))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "shares", "channels"),
+    [
+        (768, (1, 1), [384, 384]),
+        (768, (1, 1, 1, 1), [192] * 4),
+        (768, (3, 1), [576, 192]),
+        (512, (1, 1, 1, 1), [128] * 4),
+    ],
+)
+def test_each_node_gets_its_channels_of_every_expert(hidden, shares, channels):
+    spec, shards = planned(spec_of(hidden=hidden), shares)
+    assert spec.in_quarters
+    for shard, count in zip(shards, channels, strict=True):
+        graph = build_shard(spec, shard).graph
+        downs = [graph.weights[op.down] for op in graph.ops if isinstance(op, Experts)]
+        assert [(w.format, w.experts, len(w.columns)) for w in downs] == [
+            ("q4_k_quarter", 128, count),
+            ("q6_k_quarter", 128, count),
+        ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "shares", "capacities", "split"),
+    [
+        pytest.param(spec_of(), (1, 1, 1), None, "tensor", id="blocks divide"),
+        pytest.param(spec_of(), (1,) * 5, None, "tensor", id="quarters do not"),
+        pytest.param(spec_of(("q4_0", "q8_0")), (1, 1), None, "tensor", id="small blocks"),
+        pytest.param(spec_of(("q4_k", "q3_k")), (1, 1), None, "tensor", id="no such quarters"),
+        pytest.param(spec_of(), (1, 1), [CPU, GPU], "tensor", id="a GPU"),
+        pytest.param(spec_of(), (1, 1), None, "pipeline", id="a pipeline"),
+    ],
+)
+def test_other_cuts_stay_as_they_are(spec, shares, capacities, split):
+    assert planned(spec, shares, capacities, split) == (spec, cut_model(spec, split, shares))
+
+
+def test_a_gpu_without_a_share_does_not_count():
+    assert planned(spec_of(), (0, 1, 1), [GPU, CPU, CPU])[0].in_quarters
+
+
+def test_quarters_take_two_percent_more_and_only_if_that_is_free():
+    spec, shares = spec_of(), (1, 1)
+    finer, shards = planned(spec, shares)
+    cost, before = (
+        footprint(finer, shards[1]),
+        footprint(spec, cut_model(spec, "tensor", shares)[1]),
+    )
+    assert cost.weights / before.weights == pytest.approx(1.02, abs=0.005)
+    for spare, expected in ((0, True), (-1, False)):
+        tight = replace(CPU, memory=cost.memory + spare)
+        assert planned(spec, shares, [CPU, tight])[0].in_quarters == expected
