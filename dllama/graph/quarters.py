@@ -16,7 +16,7 @@ from dllama.graph.weight_formats import FORMATS, BlockFormat
 
 _QUARTER = 64
 _Words = NDArray[np.uint32]  # [word][row], so that each operation runs along all the rows
-_EACH_BYTE = 0x01010101
+_EACH_BYTE, _NIBBLE = 0x01010101, np.uint32(4)
 
 
 def _quarter_of(name: str, number: int, size: int, scales: tuple[int, ...]) -> BlockFormat:
@@ -69,7 +69,7 @@ def _scales_and_minimums(words: _Words, quarter: int) -> list[_Words]:
         fours = _bits(words[1:3], 0, 6)
     else:
         low = np.stack([_bits(words[3], 0, 4), _bits(words[3], 4, 4)])
-        fours = low | _bits(words[1:3], 6, 2) << 4
+        fours = low | _bits(words[1:3], 6, 2) << _NIBBLE
     scales, minimums = fours >> np.uint32(quarter % 2 * 16) & 0xFFFF
     return [words[0], scales | minimums << 16]
 
@@ -91,7 +91,12 @@ def _q6_k(words: _Words, quarter: int) -> list[_Words]:
     side, shift = quarter // 2, quarter % 2 * 4
     low = _bits(words[16 * side :][:16], shift, 4)
     high = _bits(words[32 + 8 * side :][:8], shift, 4)
-    return [low[:8] | low[8:] << 4, high[:4] | high[4:] << 4, words[48 + quarter], words[52]]
+    return [
+        low[:8] | low[8:] << _NIBBLE,
+        high[:4] | high[4:] << _NIBBLE,
+        words[48 + quarter],
+        words[52],
+    ]
 
 
 _WORDS: dict[str, Callable[[_Words, int], list[_Words]]] = {
