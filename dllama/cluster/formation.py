@@ -43,6 +43,7 @@ _T = TypeVar("_T")
 _MAX_ATTEMPTS = 4  # and two more for each worker, which may have to be left out
 _FIRST_CALL_SECONDS = 2.0  # with --min-workers: whoever is later than this is taken later
 _PATIENCE = 30  # timeouts, for a worker that lives but is still finishing the last run's step
+_OVERRULED = "These nodes cannot hold the model as --split and --shares ask; planning freely."
 
 
 def _addresses(options: ClusterOptions) -> Sequence[str]:
@@ -134,7 +135,9 @@ class Formation:
     ) -> tuple[Decision, dict[str, list[Holding]]]:
         with closing(self._open_mesh()) as mesh:
             self._gather(mesh, left_out, needed, again)
-            decision = self._decider.decide(mesh, self._strict, time_all=True)
+            decision = self._decide(mesh, time_all=True)
+            if decision.overrules:
+                self.health.tell(_OVERRULED)
             spec, held = decision.spec, decision.held
             workers = {name: mesh.names.index(name) for name in held if name != ROOT}
             for name, rank in workers.items():
@@ -238,10 +241,10 @@ class Formation:
         key = "this key" if self._options.key else "a key"
         return f"; start `dllama worker` there, and on another machine give it --host and {key}"
 
-    def _decide(self, mesh: RootMesh) -> Decision:
+    def _decide(self, mesh: RootMesh, time_all: bool = False) -> Decision:
         strict = self._last is None and len(mesh.addresses) == len(self._roster.addresses)
         try:
-            return self._decider.decide(mesh, strict)
+            return self._decider.decide(mesh, strict, time_all)
         except UsageError as error:
             if (strict and self._strict) or isinstance(error, NoRoom):
                 raise
@@ -255,7 +258,7 @@ class Formation:
         for name in self.health.in_state("spare"):
             tell(f"Worker {name} gets no share in this plan.", logging.INFO)
         if decision.overrules:
-            tell("These nodes cannot hold the model as --split and --shares ask; planning freely.")
+            tell(_OVERRULED)
         if self._tries == 1:
             return
         parts = []
