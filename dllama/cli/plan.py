@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
     result = {
         "split": decision.plan.split,
         "context": decision.spec.context,
+        "in_quarters": decision.spec.in_quarters,
         "decode_tps": speed.decode_tps,
         "prefill_tps": speed.prefill_tps,
         "draft_layer_bytes": draft_footprint(decision.spec).memory,
@@ -91,6 +92,8 @@ def _print(result: dict[str, Any], shard_rows: list[list[str]]) -> None:
     for shard in result["shards"]:
         if least := shard["gpu_prompts"]:
             print(f"The GPU of {shard['node']} runs prompts of {least} tokens or more by itself.")
+    if result["in_quarters"]:
+        print(report.IN_QUARTERS)
     if draft := result["draft_layer_bytes"]:
         print(f"The root's memory includes {format_size(draft)} for the draft layer.")
     if tower := result["tower_bytes"]:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # `dllama tokenize` loads no backend
     from dllama.node.node import Holding
     from dllama.node.runner import Runner, Usage
 
+IN_QUARTERS = "Experts are cut in quarters of blocks, so that all nodes work on every one."
+
 
 def note(line: str = "") -> None:
     print(line, file=sys.stderr)
@@ -84,7 +86,7 @@ def print_summary(name: str, runner: "Runner", draft: Sequence["Holding"] = ()) 
     rows += [[ROOT, each.device, format_size(each.weight_bytes), "draft layer"] for each in draft]
     note(aligned(rows, "  "))
     if spec.in_quarters:
-        note("  Experts are cut in quarters of blocks, so that all nodes work on every one.")
+        note(f"  {IN_QUARTERS}")
     if spec.few_logits:
         note(f"  Memory is tight, so a step yields the logits of {spec.logit_rows} tokens at most.")
 

@@ -22,7 +22,7 @@ from dllama.plan.choose import Planner
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import Split, cut_model
 from dllama.plan.fitting import Plan, fit_context, least_wanted, next_smaller
-from dllama.plan.levelling import levelled
+from dllama.plan.quartering import quartered
 from dllama.plan.survey import Capacity, Survey
 
 
@@ -104,11 +104,13 @@ class Decider:
         offers = offers or self._surveyor.offers(mesh, least)
         shards, asked = cut_model(most, plan.split, plan.shares), self._options
         capacities = [offer.capacity for offer in offers]
-        spec = fit_context(most, plan, capacities, names, fixed, self._still_loaded(names, shards))
+        loaded = self._still_loaded(names, shards)
+        spec = fit_context(most, plan, capacities, names, fixed, loaded)
+        # Quarters take more room, and a node would load its shard again for them.
+        if self._asked not in self._ceilings and (not loaded or loaded.in_quarters):
+            spec, shards = quartered(spec, plan, shards, capacities)
         overrules = bool(asked.split or asked.shares) and not (wish.split or wish.shares)
         self._proposed = spec
-        if self._asked not in self._ceilings:  # or a node was full, and quarters take more room
-            spec, shards = levelled(spec, plan, shards, capacities)
         return Decision(names, offers, plan, spec, shards, survey, overrules)
 
     def give_way(self, refusal: NoRoom | WorkerFull, needed: bool) -> bool:
@@ -118,7 +120,7 @@ class Decider:
         smaller = next_smaller(self._proposed, self._options.fixed_context)
         if not smaller or smaller.context < shortest:
             return False
-        tell_giving_way(self._proposed, refusal)
+        tell_giving_way(self._proposed, smaller, refusal)
         self._ceilings[self._asked] = smaller
         return True
 

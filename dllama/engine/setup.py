@@ -146,7 +146,7 @@ def settled_alone(
         except NoRoom as error:
             if not (smaller := next_smaller(spec, fixed_context)):
                 raise
-            tell_giving_way(spec, error)
+            tell_giving_way(spec, smaller, error)
             spec = smaller
     if settled.gpus and settled.options.fraction != 1:  # larger steps were for the card alone
         spec = replace(spec, step_rows=USUAL_STEP_ROWS)

@@ -57,7 +57,7 @@ class ModelSpec(Struct, frozen=True, dict=True):
         if not (layer := self.draft_layer):
             return None
         own = {"config": layer.config, "formats": layer.formats}
-        return structs.replace(self, **own, draft_layer=None)
+        return structs.replace(self, **own, draft_layer=None, in_quarters=False)
 
     @cached_property
     def pools(self) -> tuple[Pool, ...]:

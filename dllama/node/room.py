@@ -157,5 +157,13 @@ def least_share(devices: Devices, spec: ModelSpec, shard: Shard, most: float) ->
     return _nearest(fits, 0.0, most) if fits(0.0) or fits(most) else None
 
 
-def tell_giving_way(refused: ModelSpec, cause: Exception) -> None:
-    log.info("Planning again, with no room at a context of %d: %s", refused.context, cause)
+def tell_giving_way(refused: ModelSpec, smaller: ModelSpec, cause: Exception) -> None:
+    if refused.in_quarters:
+        change = "experts in whole blocks"
+    elif smaller.context < refused.context:
+        change = f"a context of {smaller.context}"
+    elif smaller.sequences < refused.sequences:
+        change = "a cache for fewer contexts"
+    else:
+        change = "fewer rows of logits"
+    log.info("Planning again, with %s: %s", change, cause)

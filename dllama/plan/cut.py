@@ -72,16 +72,16 @@ def _cut_experts(
         whole_layers = max(n for n in counts if config.can_cut_before(shard.layers.start + n))
     shares = (1.0, 0.0) if options.by_layers else (1 - share, share)
     pairs = zip(shard.units, config.blocks, strict=True)
-    spans = [_cut_span(units, shares, 1) if b.is_sparse else [EMPTY, units] for units, b in pairs]
+    spans = [cut_span(units, shares, 1) if b.is_sparse else [EMPTY, units] for units, b in pairs]
     experts, rest = zip(*spans, strict=True)
     on_gpus = replace(shard, units=rest, reduces=True, whole_layers=whole_layers)
     on_cpu = Shard(on_gpus.shared_layers, experts, EMPTY, True, dense=(EMPTY,) * len(experts))
     parts = [on_gpus] if whole_layers else cut(costs, "tensor", on_gpus, gpu_shares)
-    dense = (_cut_span(part.dense, gpu_shares, 1) for part in costs.spec.parts(shard))
+    dense = (cut_span(part.dense, gpu_shares, 1) for part in costs.spec.parts(shard))
     return [on_cpu, *(replace(p, dense=tuple(own)) for p, *own in zip(parts, *dense, strict=True))]
 
 
-def _cut_span(span: Span, shares: Sequence[float], step: int, at_least: int = 0) -> _Spans:
+def cut_span(span: Span, shares: Sequence[float], step: int, at_least: int = 0) -> _Spans:
     """On multiples of `step`. Each share above 0 gets `at_least` steps while they last."""
     steps, whole = span.covering(step), sum(shares)
     marks, later = [steps.start], sum(share > 0 for share in shares)
@@ -163,7 +163,7 @@ class _TensorCut:
 
     def _cut(self, kind: int, shares: Sequence[float], step: int = 1, at_least: int = 0) -> _Spans:
         span = self._spans[kind]
-        parts = _cut_span(span, shares, step * self._rows(kind), at_least)
+        parts = cut_span(span, shares, step * self._rows(kind), at_least)
         if kind != self._head:
             return parts
         return [

@@ -65,6 +65,8 @@ def _smaller_pools(spec: ModelSpec, shortest: int) -> Iterator[ModelSpec]:
 
 def next_smaller(spec: ModelSpec, fixed: bool) -> ModelSpec | None:
     """What to plan for when a node has no room after all: an offer cannot speak for every cut."""
+    if spec.in_quarters:
+        return replace(spec, in_quarters=False)
     if (fewer := replace(spec, few_logits=True)).logit_rows < spec.logit_rows:
         return fewer
     shortest = _USEFUL_CONTEXT if spec.context > _USEFUL_CONTEXT else _SMALLEST_CONTEXT

@@ -25,21 +25,9 @@ from support.clusters import (
     nodes,
     reply,
 )
-from support.workers import Worker, patched
+from support.workers import Worker, dllama, patched, settling
 
 SHORT_PROMPT = PROMPT[:100]
-
-
-def settling(*lines):
-    return patched(
-        "import time; from dllama.errors import NoRoom; from dllama.node import automatic",
-        "from dllama.plan.survey import Speed",
-        "settle, automatic.node_speed = automatic.settle, lambda *_: Speed(1e9, 1e9)",
-        "def settle_oddly(devices, spec, shard):",
-        *(f"    {line}" for line in lines),
-        "    return settle(devices, spec, shard)",
-        "automatic.settle = settle_oddly",
-    )
 
 
 def full_above(context, **settings):
@@ -74,7 +62,7 @@ def assert_answers_as_one_node(engine):
 def test_a_full_worker_halves_it_until_it_has_room(cramped, split, caplog):
     caplog.set_level(logging.INFO)
     with engine_on([cramped], split=split) as engine:
-        assert f"no room at a context of 512: worker {cramped}: its card is full" in caplog.text
+        assert f"with a context of 256: worker {cramped}: its card is full" in caplog.text
         assert (engine.context, nodes(engine)) == (256, {"root", cramped})
         assert not engine.health.causes()
         assert_answers_as_one_node(engine)
@@ -219,6 +207,14 @@ def test_plan_shows_the_context_that_a_run_would_get(cramped, monkeypatch, capsy
         main.run([*map(str, ("plan", *flags, *more))])
         contexts.append(json.loads(capsys.readouterr().out)["context"])
     assert contexts == [1024, 256, 1024, 256]
+
+
+def test_plan_refuses_the_shares_that_a_run_would():
+    flags = "--shape", "1b", "--max-seq-len", 256, "--split", "tensor", "--shares", "1,9", *CPU_ONLY
+    with Worker(*CPU_ONLY, "--max-memory", "600M") as worker:
+        done = dllama("plan", *flags, "--workers", worker.address, "--min-workers", 1)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"{worker.address} is " in done.stderr and "MiB short" in done.stderr
 
 
 @pytest.mark.slow

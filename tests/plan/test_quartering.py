@@ -5,13 +5,13 @@ from msgspec.structs import replace
 
 from dllama.graph.ops import Experts
 from dllama.models.blocks.mixture import Mixture
-from dllama.models.spec import ModelSpec
+from dllama.models.spec import DraftShape, ModelSpec
 from dllama.models.stack import build_shard
 from dllama.models.synthetic import SHAPES, random_checkpoint
 from dllama.plan.cut import cut_model
 from dllama.plan.fitting import Plan
 from dllama.plan.footprint import footprint
-from dllama.plan.levelling import levelled
+from dllama.plan.quartering import quartered
 from dllama.plan.survey import Capacity
 
 CPU, GPU = Capacity(1 << 40, 1 << 40, cpu_threads=2), Capacity(1 << 40, 1 << 40)
@@ -28,7 +28,7 @@ def spec_of(downs=("q4_k", "q6_k"), hidden=768):
 
 def planned(spec, shares, capacities=None, split="tensor"):
     shards = cut_model(spec, split, shares)
-    return levelled(spec, Plan(split, shares), shards, capacities or [CPU] * len(shares))
+    return quartered(spec, Plan(split, shares), shards, capacities or [CPU] * len(shares))
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,9 @@ def planned(spec, shares, capacities=None, split="tensor"):
         (768, (1, 1), [384, 384]),
         (768, (1, 1, 1, 1), [192] * 4),
         (768, (3, 1), [576, 192]),
+        (768, (52, 48), [384, 384]),
+        (768, (60, 40), [448, 320]),
+        (768, (27, 25, 24, 24), [192] * 4),
         (512, (1, 1, 1, 1), [128] * 4),
     ],
 )
@@ -57,6 +60,7 @@ def test_each_node_gets_its_channels_of_every_expert(hidden, shares, channels):
     [
         pytest.param(spec_of(), (1, 1, 1), None, "tensor", id="blocks divide"),
         pytest.param(spec_of(), (1,) * 5, None, "tensor", id="quarters do not"),
+        pytest.param(spec_of(), (54, 46), None, "tensor", id="between two quarters"),
         pytest.param(spec_of(("q4_0", "q8_0")), (1, 1), None, "tensor", id="small blocks"),
         pytest.param(spec_of(("q4_k", "q3_k")), (1, 1), None, "tensor", id="no such quarters"),
         pytest.param(spec_of(), (1, 1), [CPU, GPU], "tensor", id="a GPU"),
@@ -65,6 +69,12 @@ def test_each_node_gets_its_channels_of_every_expert(hidden, shares, channels):
 )
 def test_other_cuts_stay_as_they_are(spec, shares, capacities, split):
     assert planned(spec, shares, capacities, split) == (spec, cut_model(spec, split, shares))
+
+
+def test_a_draft_layer_keeps_whole_blocks_for_the_roots_gpu():
+    spec = spec_of()
+    finer, _ = planned(replace(spec, draft_layer=DraftShape(spec.config, spec.formats)), (1, 1))
+    assert finer.draft.units == spec.units != finer.units
 
 
 def test_a_gpu_without_a_share_does_not_count():

@@ -38,6 +38,19 @@ def misbehaving(step, statement):
     )
 
 
+def settling(*lines):
+    """Runs the lines before a node places a shard, with `spec` and `NoRoom` at hand."""
+    return patched(
+        "import time; from dllama.errors import NoRoom; from dllama.node import automatic",
+        "from dllama.plan.survey import Speed",
+        "settle, automatic.node_speed = automatic.settle, lambda *_: Speed(1e9, 1e9)",
+        "def settle_oddly(devices, spec, shard):",
+        *(f"    {line}" for line in lines),
+        "    return settle(devices, spec, shard)",
+        "automatic.settle = settle_oddly",
+    )
+
+
 def losing_its_gpu(omen, once=False):
     """Vulkan reports a lost device while that file exists."""
     return patched(
