@@ -142,6 +142,11 @@ class Adapter:
         general = self._general
         return [*self.model, general.driverVersion, bytes(general.pipelineCacheUUID).hex()]
 
+    @property
+    def uuid(self) -> str:
+        """Of this very device, in every process."""
+        return bytes(self._properties("IDProperties").deviceUUID).hex()
+
     def free_bytes(self) -> int:
         if "VK_EXT_memory_budget" not in self.extensions:
             return self.memory_bytes

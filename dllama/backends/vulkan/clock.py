@@ -4,8 +4,13 @@ Its driver sees it idle for most of a token, and slows it sixfold. So a kernel t
 subgroup runs on a spare queue, until a few milliseconds after the last segment.
 """
 
+import math
+import os
+import platform
+import time
 from contextlib import suppress
 
+from dllama import storage
 from dllama.backends.vulkan.commands import Recording, Runner
 from dllama.backends.vulkan.device import Device
 from dllama.backends.vulkan.memory import Memory
@@ -15,6 +20,25 @@ from dllama.errors import DllamaError
 
 _THREADS = 32
 _TURNS = 1 << 21  # about 5 ms
+_SIGN_SECONDS, _SHARED_SECONDS = 0.5, 3.0
+
+
+class _Register:
+    """Where the processes that keep one card's clock sign in turn, and so find each other."""
+
+    def __init__(self, card: str) -> None:
+        self._card = platform.node(), card  # machines may share a cache folder, and their ids
+        self._signed_at = self._met_at = -math.inf
+
+    def is_shared(self) -> bool:
+        now = time.monotonic()
+        if now >= self._signed_at + _SIGN_SECONDS:
+            is_recent = now < self._signed_at + _SHARED_SECONDS  # else the other may be long gone
+            if is_recent and storage.recall("cards", self._card, int) not in (None, os.getpid()):
+                self._met_at = now
+            storage.remember("cards", self._card, os.getpid())
+            self._signed_at = now
+        return now < self._met_at + _SHARED_SECONDS
 
 
 class ClockKeeper:
@@ -24,10 +48,13 @@ class ClockKeeper:
         self._runners = [Runner(device, "spare") for _ in range(2)]
         self._recordings: list[Recording] = []
         self._device, self._runner, self._has_started = device, runner, False
+        self._register = _Register(device.adapter.uuid)
 
     def renew(self) -> None:
         if not self._has_started:
             self._start()
+        if self._register.is_shared():  # the other's segments would each wait out a time slice
+            return
         for runner, recording in zip(self._runners, self._recordings, strict=False):
             if runner.is_done():
                 runner.wait()
