@@ -14,7 +14,9 @@ if TYPE_CHECKING:  # `dllama tokenize` loads no backend
     from dllama.node.node import Holding
     from dllama.node.runner import Runner, Usage
 
-IN_QUARTERS = "Experts are cut in quarters of blocks, so that all nodes work on every one."
+IN_QUARTERS = (
+    "Experts are cut at the nearest quarter of a block, so that all nodes work on every one."
+)
 
 
 def note(line: str = "") -> None:

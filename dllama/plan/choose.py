@@ -72,6 +72,9 @@ class Planner:
             return remembered if close else best
         return best
 
+    def predict_cut(self, split: Split, shards: Sequence[Shard]) -> Prediction:
+        return self._predictor.predict(split, reads_of(self._costs, shards))
+
     def _worth_running(self, plans: Sequence[Plan]) -> Sequence[Plan]:
         alone = min((p for p in plans if max(p.shares) == 1), key=self._seconds, default=None)
         slowest = self.predict(alone).decode_tps / _DECODE_LOSS if alone else 0.0
@@ -81,7 +84,7 @@ class Planner:
         return cut(self._costs, plan.split, self._spec.whole, plan.shares)
 
     def _predict(self, plan: Plan) -> Prediction:
-        return self._predictor.predict(plan.split, reads_of(self._costs, self._shards(plan)))
+        return self.predict_cut(plan.split, self._shards(plan))
 
     def _seconds(self, plan: Plan) -> float:
         return _weighed(plan, self.predict(plan))

@@ -17,8 +17,11 @@ from dllama.plan.survey import Capacity
 CPU, GPU = Capacity(1 << 40, 1 << 40, cpu_threads=2), Capacity(1 << 40, 1 << 40)
 
 
-def spec_of(downs=("q4_k", "q6_k"), hidden=768):
-    layer = SHAPES["1b"].layers[0][0], Mixture(hidden=hidden, experts=128, active=8)
+def spec_of(downs=("q4_k", "q6_k"), **sizes):
+    layer = (
+        SHAPES["1b"].layers[0][0],
+        Mixture(**{"hidden": 768, "experts": 128, "active": 8} | sizes),
+    )
     config = replace(SHAPES["1b"], layers=(layer,) * 2, vocab=4096)
     tensors = random_checkpoint(
         "mixture", config, lambda name: downs[int(name[4])] if "down" in name else "q4_k"
@@ -61,6 +64,7 @@ def test_each_node_gets_its_channels_of_every_expert(hidden, shares, channels):
         pytest.param(spec_of(), (1, 1, 1), None, "tensor", id="blocks divide"),
         pytest.param(spec_of(), (1,) * 5, None, "tensor", id="quarters do not"),
         pytest.param(spec_of(), (54, 46), None, "tensor", id="between two quarters"),
+        pytest.param(spec_of(), (48, 48, 4), None, "tensor", id="less than a quarter"),
         pytest.param(spec_of(("q4_0", "q8_0")), (1, 1), None, "tensor", id="small blocks"),
         pytest.param(spec_of(("q4_k", "q3_k")), (1, 1), None, "tensor", id="no such quarters"),
         pytest.param(spec_of(), (1, 1), [CPU, GPU], "tensor", id="a GPU"),
@@ -69,6 +73,13 @@ def test_each_node_gets_its_channels_of_every_expert(hidden, shares, channels):
 )
 def test_other_cuts_stay_as_they_are(spec, shares, capacities, split):
     assert planned(spec, shares, capacities, split) == (spec, cut_model(spec, split, shares))
+
+
+def test_attention_no_longer_makes_up_for_a_shared_expert_that_could_not_be_cut():
+    spec = spec_of(hidden=256, experts=4, active=2, shared=256)
+    assert len(cut_model(spec, "tensor", (1, 1))[0].units[0]) < 16
+    finer, shards = planned(spec, (1, 1))
+    assert finer.in_quarters and [len(shard.units[0]) for shard in shards] == [16, 16]
 
 
 def test_a_draft_layer_keeps_whole_blocks_for_the_roots_gpu():

@@ -7,6 +7,7 @@ subgroup runs on a spare queue, until a few milliseconds after the last segment.
 import math
 import os
 import platform
+import random
 import time
 from contextlib import suppress
 
@@ -20,7 +21,8 @@ from dllama.errors import DllamaError
 
 _THREADS = 32
 _TURNS = 1 << 21  # about 5 ms
-_SIGN_SECONDS, _SHARED_SECONDS = 0.5, 3.0
+_SIGN_SECONDS = 0.4, 0.6  # at random: nodes in lock-step would both read, and then both write
+_SHARED_SECONDS = 3.0
 
 
 class _Register:
@@ -28,16 +30,16 @@ class _Register:
 
     def __init__(self, card: str) -> None:
         self._card = platform.node(), card  # machines may share a cache folder, and their ids
-        self._signed_at = self._met_at = -math.inf
+        self._due = self._met_at = -math.inf
 
     def is_shared(self) -> bool:
         now = time.monotonic()
-        if now >= self._signed_at + _SIGN_SECONDS:
-            is_recent = now < self._signed_at + _SHARED_SECONDS  # else the other may be long gone
+        if now >= self._due:
+            is_recent = now < self._due + _SHARED_SECONDS  # else the other may be long gone
             if is_recent and storage.recall("cards", self._card, int) not in (None, os.getpid()):
                 self._met_at = now
             storage.remember("cards", self._card, os.getpid())
-            self._signed_at = now
+            self._due = now + random.SystemRandom().uniform(*_SIGN_SECONDS)
         return now < self._met_at + _SHARED_SECONDS
 
 
