@@ -34,9 +34,8 @@ def run(args: argparse.Namespace) -> None:
     spec, devices = model_spec(checkpoint, options), Devices.find(options.devices)
     decision, holdings = Formation(checkpoint, spec, devices, cluster_options(options)).preview()
     assert decision.survey
-    speed = Planner(decision.spec, decision.survey).predict_cut(
-        decision.plan.split, decision.shards
-    )
+    planner = Planner(decision.spec, decision.survey)
+    speed = planner.predict_cut(decision.plan.split, decision.shards)
     result = {
         "split": decision.plan.split,
         "context": decision.spec.context,

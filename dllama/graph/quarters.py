@@ -36,7 +36,7 @@ def held_format(format_name: str, columns: Span) -> BlockFormat:
     """Of those columns of a tensor."""
     block = FORMATS[format_name]
     is_inside = columns.start % block.block_values or columns.stop % block.block_values
-    return QUARTERS[format_name] if columns and is_inside else block
+    return QUARTERS.get(format_name, block) if is_inside else block
 
 
 def cut_columns(raw: Bytes, format_name: str, columns: Span) -> Bytes:

@@ -53,4 +53,4 @@ def test_products_of_quarters_are_those_of_the_same_columns(kind, isa, columns):
 def test_a_piece_without_rows_or_columns_is_empty():
     raw = np.zeros((2, 144), np.uint8)
     assert cut_columns(raw[:0], "q4_k", Span(64, 128)).shape == (0, 40)
-    assert cut_columns(raw, "q4_0", Span(5, 5)).shape == (2, 0)
+    assert {cut_columns(raw, kind, Span(5, 5)).shape for kind in ("q4_0", "q4_k")} == {(2, 0)}
