@@ -6,7 +6,6 @@ from itertools import groupby, pairwise
 from dllama.cluster.messages import ProtocolError, Run, RunLayout
 from dllama.errors import UsageError
 from dllama.graph.pools import NO_ID, PAGE_POSITIONS, Pool
-from dllama.graph.quarters import QUARTERS
 from dllama.graph.shard import Shard, Span
 from dllama.graph.weight_formats import FORMATS
 from dllama.models.spec import ModelSpec
@@ -76,11 +75,10 @@ def check_shard(spec: ModelSpec, shard: Shard) -> None:
 def check_piece(spec: ModelSpec, shape: tuple[int, int, int] | None, piece: WeightPiece) -> None:
     if shape is None:
         raise ProtocolError("a piece of an unknown tensor was asked for")
-    (rows, columns, experts), kind = shape, spec.formats[piece.name]
-    block = QUARTERS[kind] if spec.in_quarters and kind in QUARTERS else FORMATS[kind]
+    rows, columns, experts = shape
     require(
         _within(piece.rows, rows)
-        and _within(piece.columns, columns, block.block_values)
+        and _within(piece.columns, columns, spec.tensor_grain(piece.name))
         and 0 <= piece.expert < experts,
         f"a piece outside {piece.name} was asked for",
     )

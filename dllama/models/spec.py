@@ -24,6 +24,10 @@ _PAGES_A_SLOT, _LEAST_SLOTS, _MOST_SLOTS = 4, 8, 16  # for each context
 _EXPERT_ROLES = "ffn_down_exps", "ffn_down_shexp"
 
 
+def _role(tensor: str) -> str:
+    return tensor.split(".")[-2]
+
+
 class DraftShape(Struct, frozen=True):
     config: ModelConfig
     formats: dict[str, str]
@@ -120,14 +124,18 @@ class ModelSpec(Struct, frozen=True, dict=True):
         """A role's columns are cut on multiples of this: its largest block in any layer."""
         return self._grains[role]
 
+    def tensor_grain(self, name: str) -> int:
+        """The columns in one of its blocks, or in a quarter if it may be cut so."""
+        kind = self.formats[name]
+        is_finer = self.in_quarters and _role(name) in _EXPERT_ROLES and kind in QUARTERS
+        return (QUARTERS if is_finer else FORMATS)[kind].block_values
+
     @cached_property
     def _grains(self) -> dict[str, int]:
         grains: dict[str, int] = {}
-        for name, kind in self.formats.items():
-            role = name.split(".")[-2]
-            is_finer = self.in_quarters and role in _EXPERT_ROLES and kind in QUARTERS
-            block = QUARTERS[kind] if is_finer else FORMATS[kind]
-            grains[role] = max(grains.get(role, 1), block.block_values)
+        for name in self.formats:
+            role = _role(name)
+            grains[role] = max(grains.get(role, 1), self.tensor_grain(name))
         return grains
 
     def _ids_a_context(self, pool: Pool) -> int:

@@ -3,11 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
+from dllama.cluster.checks import check_piece
+from dllama.cluster.messages import ProtocolError
 from dllama.graph.ops import Experts
+from dllama.graph.shard import Span
 from dllama.models.blocks.mixture import Mixture
 from dllama.models.spec import DraftShape, ModelSpec
 from dllama.models.stack import build_shard
 from dllama.models.synthetic import SHAPES, random_checkpoint
+from dllama.node.weights import WeightPiece
 from dllama.plan.cut import cut_model
 from dllama.plan.fitting import Plan
 from dllama.plan.footprint import footprint
@@ -75,11 +79,25 @@ def test_other_cuts_stay_as_they_are(spec, shares, capacities, split):
     assert planned(spec, shares, capacities, split) == (spec, cut_model(spec, split, shares))
 
 
-def test_attention_no_longer_makes_up_for_a_shared_expert_that_could_not_be_cut():
+def test_attention_is_cut_evenly_once_a_shared_expert_can_be():
     spec = spec_of(hidden=256, experts=4, active=2, shared=256)
     assert len(cut_model(spec, "tensor", (1, 1))[0].units[0]) < 16
     finer, shards = planned(spec, (1, 1))
     assert finer.in_quarters and [len(shard.units[0]) for shard in shards] == [16, 16]
+
+
+def test_only_experts_may_be_asked_for_in_quarters():
+    spec = spec_of()
+    finer, _ = planned(spec, (1, 1))
+
+    def ask(spec, role):
+        piece = WeightPiece(f"blk.0.{role}.weight", 0, Span(0, 1), Span(64, 128))
+        check_piece(spec, spec.config.tensors[piece.name].shape, piece)
+
+    ask(finer, "ffn_down_exps")
+    for refused in ((spec, "ffn_down_exps"), (finer, "attn_q")):
+        with pytest.raises(ProtocolError, match="a piece outside"):
+            ask(*refused)
 
 
 def test_a_draft_layer_keeps_whole_blocks_for_the_roots_gpu():
