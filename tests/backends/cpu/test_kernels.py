@@ -298,6 +298,35 @@ def test_experts_gather_their_rows_for_a_gate_and_an_up_of_unlike_formats(rows):
         assert error(programs, s.input(rows, 256), more=[routes]) < TOLERANCE["q80"] * 2
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize(("kind", "threads"), [("q4_0", 1), ("q8_0", 2), ("f16", 3)])
+def test_narrow_experts_give_a_large_batch_the_same_bits_as_its_rows(kind, threads, accumulate):
+    """Their results are mixed in bands: of 256, 128 and 64 columns here, and a part of one."""
+    s, width, rows = Sketch(), 1056, 300
+    shapes = (32, width), (32, width), (width, 32)
+    matrices = [s.matrix(kind, *shape, experts=4) for shape in shapes]
+    more = {"accumulate": accumulate, "down_bias": s.matrix("f32", 4, width)}
+    dst = "x" if accumulate else "y"
+    op = Experts("x", dst, "routes", *matrices, "silu", None, 4, first=1, held=4, total=5, **more)
+    buffers = {"x": width, "y": width, "routes": 8}
+    graph = s.graph([op], buffers, inputs=("x", "routes"), output=dst, activations="q80")
+    x, routes = s.input(rows, width), s.input(rows, 8)
+    routes[:, ::2] = s.rng.integers(5, size=(rows, 4))
+    routes[:, 0] = np.maximum(routes[:, 0], 1)
+
+    def mixed(part):
+        program.begin(make_step({0: (0, len(x[part]))}))
+        program.submit(0, x[part], routes[part])
+        return program.collect().copy()
+
+    with closing(s.load(CpuProgram(graph, threads))) as program:
+        programs = program, s.load(ReferenceProgram(graph))
+        assert error(programs, x, more=[routes]) < TOLERANCE["q80"] * 2
+        routes[7, ::2] = 0  # all elsewhere
+        in_parts = np.vstack([mixed(slice(first, first + 10)) for first in range(0, rows, 10)])
+        assert np.array_equal(mixed(slice(None)), in_parts)
+
+
 @pytest.mark.parametrize("expert", [-1, 1, 4, 2.5, 1e30, np.nan])
 def test_an_expert_that_is_not_held_adds_nothing(expert):
     s = Sketch()

@@ -102,11 +102,12 @@ def test_large_batches_give_the_same_bits_for_any_threads_and_size():
     assert all(np.array_equal(result, results[0]) for result in results[1:])
 
 
-def test_an_experts_rows_do_not_leak_into_the_tiles_of_its_neighbours():
+@pytest.mark.parametrize("width", [96, 4000])  # results so wide are mixed in bands
+def test_an_experts_rows_do_not_leak_into_the_tiles_of_its_neighbours(width):
     s, counts = Sketch(), (1, 150, 0, 17, 40)
-    matrices = [s.matrix("q4_0", 96, 96, experts=5) for _ in range(3)]
+    matrices = [s.matrix("q4_0", rows, 96, experts=5) for rows in (96, 96, width)]
     op = Experts("x", "y", "routes", *matrices, "silu", s.norm(96), 1, first=0, held=5, total=5)
-    buffers = {"x": 96, "y": 96, "routes": 2}
+    buffers = {"x": 96, "y": width, "routes": 2}
     graph = s.graph([op], buffers, inputs=("x", "routes"), activations="q80")
     experts, x = np.repeat(np.arange(5), counts), s.input(sum(counts), 96)
     x[1] = np.nan

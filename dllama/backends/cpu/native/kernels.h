@@ -36,6 +36,7 @@ typedef struct {
     bool fanned;
     uintptr_t horizon; // prefetches stop here; 0: there are none to speak of
     size_t jump;       // moves them over experts that are not visited
+    ptrdiff_t gap;     // from the end of these rows to the weights that are read next
     int rows, columns, tokens;
     const uint8_t *x;              // rows of floats, of bf16 or of Slices
     size_t x_stride, slice_stride; // in bytes
@@ -46,6 +47,12 @@ typedef struct {
 INLINE size_t sums_place(int row, int tokens) {
     return (row - row % TASK_ROWS) * round_up(tokens, TILE_TOKENS) + row % TASK_ROWS;
 }
+
+// The row of a mixture's output that takes one of an expert's results, and by what factor.
+typedef struct {
+    int32_t row;
+    float weight;
+} Share;
 
 // out[token][lane] (+)= the sum over k of x[token][k] * w[k][lane]. Lanes are rounded up to vectors.
 typedef struct {
@@ -154,6 +161,7 @@ struct Kernels {
     void (*quantize)(Format, const float *x, int slices, Slice *out);
     void (*activate)(Activation, float *gate, const float *up, int count);
     void (*add_scaled)(float *sum, const float *x, float factor, int count);
+    void (*add_shares)(float *totals, const float *sums, const Share *, int count); // rows of TASK_ROWS values
     void (*to_halves)(const float *x, int count, uint16_t *out);
     void (*widen_keys)(const int8_t *codes, const uint16_t *scales, int dim, float *out);
     void (*widen_values)(const int8_t *codes, const uint16_t *scales, int width, float *out);

@@ -3,6 +3,7 @@
 // same job.
 #include <string.h>
 
+#include "product_job.h"
 #include "thin_product.h"
 
 // Up to this many rows, each thread prepares its own copy of the input, which saves a job.
@@ -15,29 +16,6 @@ enum { FEW_MATRIX_ROWS = 256 };
 // Tasks are larger for matrix tiles, which would else wait for their input, and for a narrow matrix. But each
 // thread needs several, since the cores may differ in speed.
 enum { TILED_TOKENS = 256, TILED_ROWS = 128, NARROW_COLUMNS = 1024, TASKS_PER_THREAD = 4 };
-
-// Input rows as one matrix takes them: floats, bf16, or Slices for its format.
-typedef struct {
-    Format format;
-    size_t stride, slice_stride; // from row to row, and within one
-    size_t offset, bytes;
-    bool repeated; // an earlier part has the same
-} Input;
-
-typedef struct {
-    Machine *machine;
-    Product product;
-    Input inputs[MAX_PARTS], copies[MAX_PARTS], handed;
-    int64_t serial;
-    uint8_t *shared; // the prepared inputs; NULL if each thread has its own
-    bool prepares;   // `shared` is still to be filled
-    bool copied;     // each thread works from a copy of its batch of them
-    int height;      // matrix rows a task
-    int tokens;      // the most input rows a task
-    int batch_tasks, tasks, prepared_rows;
-    size_t input_bytes, copy_bytes;
-    size_t sums_count, row_count; // floats at the start of a thread's scratch
-} Job;
 
 // A product that is handed its input has the rows and batches of the one before, so the two agree.
 static bool is_tiled(const Machine *machine, const Product *p, const Matrix *matrix) {
@@ -152,21 +130,14 @@ static const uint8_t *prepared_batch(const Job *job, int part, Batch batch, int 
     return own + (*layout)->offset;
 }
 
-// A task's place among those that its thread takes in a row.
-typedef struct {
-    bool first;
-    int later;
-    int skipped; // the experts between this batch's and the next one's
-} Turn;
-
 static Turn take_turn(const Job *job, int task, int thread) {
     Machine *machine = job->machine;
     const Product *p = &job->product;
     ThreadState *state = &machine->states[thread];
     int next = task / job->batch_tasks + 1;
     Turn turn = {state->streaming_for != job->serial || state->next_task != task,
-                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : INT16_MAX,
-                 next < p->batch_count ? max_int(0, p->batches[next].expert - p->batches[next - 1].expert - 1) : 0};
+                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : ENDLESS,
+                 next < p->batch_count ? max_int(0, p->batches[next].expert - p->batches[next - 1].expert - 1) : 0, 0};
     atomic_store_explicit(&state->upcoming.stop, 0, memory_order_relaxed);
     // Products that run together take turns in a thread's scratch.
     if (state->streaming_for != job->serial) state->has_prepared = false, state->copied_from = NO_BATCH;
@@ -175,8 +146,7 @@ static Turn take_turn(const Job *job, int task, int thread) {
     return turn;
 }
 
-static void multiply_part(const Job *job, int part, int first_row, int rows, Batch batch, Turn turn,
-                          int thread, float *sums) {
+void multiply_part(const Job *job, int part, int first_row, int rows, Batch batch, Turn turn, int thread, float *sums) {
     const Kernels *kernels = job->machine->kernels;
     const Matrix *matrix = &job->product.parts[part];
     const Input *input;
@@ -189,6 +159,7 @@ static void multiply_part(const Job *job, int part, int first_row, int rows, Bat
     if (fanned && turn.first && input->format != BF16) start_fanned_run((uintptr_t)weights, stop);
     bool looks_past_end = (matrix->rows - first_row - rows / 2) * stride < lookahead(fanned);
     size_t jump = looks_past_end ? turn.skipped * expert_bytes : 0;
+    jump += turn.gap;
     bool in_order = LAYOUTS[matrix->format].values <= SLICE; // larger blocks are read back and forth
     bool unaided = job->machine->unaided && in_order && batch.count == 1;
     Strips strips = {
@@ -197,6 +168,7 @@ static void multiply_part(const Job *job, int part, int first_row, int rows, Bat
         .fanned = fanned,
         .horizon = unaided ? 0 : fanned ? round_up(stop + jump, WINDOW_BYTES) : UINTPTR_MAX,
         .jump = jump,
+        .gap = turn.gap,
         .rows = rows,
         .columns = matrix->columns,
         .tokens = batch.count,
@@ -217,7 +189,7 @@ static Batch batch_at(const Job *job, int index) {
     return (Batch){0, index * job->tokens, min_int(job->tokens, p->rows - index * job->tokens)};
 }
 
-static void scale_and_bias(const Job *job, int part, int first_row, int rows, Batch batch, float *sums) {
+void scale_and_bias(const Job *job, int part, int first_row, int rows, Batch batch, float *sums) {
     const Matrix *matrix = &job->product.parts[part];
     if (matrix->scale) {
         float scale = matrix->scale[batch.expert];
@@ -364,8 +336,7 @@ static int cut_into_tasks(Job *job) {
     return batches;
 }
 
-// Cuts a product into tasks and decides where its input lies. False if memory is refused.
-static bool plan_job(Machine *machine, const Product *p, Job *job) {
+bool plan_job(Machine *machine, const Product *p, Job *job) {
     *job = (Job){.machine = machine, .product = *p, .serial = ++machine->products};
     job->row_count = round_up(p->parts[0].columns, MAX_LANES);
     job->prepared_rows = p->picks ? p->picked_from : p->rows;

@@ -175,8 +175,9 @@ static void multiply_expanded(const Batching *b, const Strips *s, const uint8_t 
         EXPAND[s->format](strip, 0, count, copy);
         if (b->prepare) b->prepare(s->format, copy, count);
         strip += row_bytes(s->format, count * SLICE) * STRIP;
+        bool is_last = strip >= s->weights + s->rows * row_bytes(s->format, s->columns);
         Tile tile = {.format = s->format, .weights = (const uint8_t *)copy, .x_stride = s->x_stride,
-                     .slices = count, .accumulate = first > 0, .prefetch.next = (uintptr_t)strip,
+                     .slices = count, .accumulate = first > 0, .prefetch.next = (uintptr_t)strip + is_last * s->gap,
                      .prefetch.pace = ceil_div(slice_bytes(s->format), tokens / step)};
         for (int token = 0; token < tokens;) {
             bool is_short = (tokens - token) % step;

@@ -63,6 +63,11 @@ static void add_scaled(float *sum, const float *x, float factor, int count) {
     for (; at < count; at++) sum[at] += x[at] * factor;
 }
 
+static void add_shares(float *totals, const float *sums, const Share *shares, int count) {
+    for (int at = 0; at < count; at++)
+        add_scaled(totals + shares[at].row * TASK_ROWS, sums + at * TASK_ROWS, shares[at].weight, TASK_ROWS);
+}
+
 // For whole vectors.
 static void to_halves(const float *x, int count, uint16_t *out) {
     for (int at = 0; at < count; at += LANES) store_halves(out + at, load(x + at));
