@@ -22,6 +22,7 @@ from dllama.plan.choose import Planner
 from dllama.plan.costs import Costs, total
 from dllama.plan.cut import Split, cut_model
 from dllama.plan.fitting import Plan, fit_context, least_wanted, next_smaller
+from dllama.plan.overlap import uncut_rows
 from dllama.plan.quartering import quartered
 from dllama.plan.survey import Capacity, Survey
 
@@ -35,6 +36,7 @@ class Decision:
     shards: list[Shard]
     survey: Survey | None  # None where nothing had to be measured
     overrules: bool = False  # the user's split or shares, which did not fit
+    uncut_rows: int = 0  # a step of up to so many has no micro-batches
 
     @property
     def held(self) -> dict[str, Shard]:
@@ -111,7 +113,11 @@ class Decider:
             spec, shards = quartered(spec, plan, shards, capacities)
         overrules = bool(asked.split or asked.shares) and not (wish.split or wish.shares)
         self._proposed = spec
-        return Decision(names, offers, plan, spec, shards, survey, overrules)
+        nodes = enumerate(zip(shards, capacities, strict=True))
+        sharing = {rank: (s, c) for rank, (s, c) in nodes if s.reduces and not s.is_empty}
+        links = (link for _, link in self._surveyor.links_among(mesh, sharing))
+        uncut = uncut_rows(spec, [*sharing.values()], links)
+        return Decision(names, offers, plan, spec, shards, survey, overrules, uncut)
 
     def give_way(self, refusal: NoRoom | WorkerFull, needed: bool) -> bool:
         """Whether a smaller plan is left. Only a `needed` worker may cost a useful context."""

@@ -2,8 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from time import perf_counter
+from typing import TypeVar
+
+import numpy as np
 
 from dllama.backends.cpu.threads import Threads
 from dllama.backends.cpu.wire import Outbox, Packed, WireFormat
@@ -12,10 +16,11 @@ from dllama.cluster.messages import SUM_HEADER
 from dllama.cluster.sockets import blank_frame, give_way, lent
 from dllama.graph.arrays import Floats
 from dllama.models.spec import ModelSpec
+from dllama.node.phases import Reduce, Routing
 
-Round = Callable[
-    [], None
-]  # of messages. It queues the next, or else counts its all-reduce as done.
+T = TypeVar("T")
+# Of messages. It queues the next, or else counts its all-reduce as done.
+Round = Callable[[], None]
 _SCATTER_VALUES = 1 << 16  # from here on, fewer bytes are worth a second round of messages
 
 
@@ -26,8 +31,15 @@ class Exchange:
     """
 
     def __init__(
-        self, mesh: Mesh, group: Sequence[int], rank: int, spec: ModelSpec, threads: Threads | None
+        self,
+        mesh: Mesh,
+        group: Sequence[int],
+        rank: int,
+        spec: ModelSpec,
+        threads: Threads | None,
+        uncut_rows: int = 0,
     ) -> None:
+        self.uncut_rows = uncut_rows
         self._mesh, self._nodes, self._place = mesh, len(group), group.index(rank)
         # Each node sends to the next first, so that no one node gets all its messages last.
         self._peers = [*group[self._place + 1 :], *group[: self._place]]
@@ -41,25 +53,26 @@ class Exchange:
         self._unfinished = 0
         self.seconds = 0.0
 
-    def prepare(
-        self, total: Floats, accumulate: bool, under_way: int
-    ) -> tuple[Outbox, Callable[[], None]]:
-        scatters = len(total) > len(self._peers) > 1 and total.size >= _SCATTER_VALUES
-        method = self._by_strips if scatters else self._all_to_all
+    def prepare(self, total: Floats, accumulate: bool, under_way: int) -> tuple[Outbox, Reduce]:
+        method = self._by_strips if self.own_strip(total) else self._all_to_all
         outbox, first_round = method(self._wires[total.shape[1]], total, accumulate)
         rounds = self._rounds
 
-        def all_reduce() -> None:
+        def all_reduce(routing: Routing | None) -> None:
             started = perf_counter()
             for _ in range(len(rounds)):  # these have had a micro-batch's time to arrive
                 rounds.popleft()()
             self._unfinished += 1
-            first_round()
+            first_round(routing)
             while self._unfinished >= under_way:
                 rounds.popleft()()
             self.seconds += perf_counter() - started
 
         return outbox, all_reduce
+
+    def own_strip(self, total: Floats) -> slice | None:
+        scatters = len(total) > len(self._peers) > 1 and total.size >= _SCATTER_VALUES
+        return self._strips(len(total))[self._place] if scatters else None
 
     def finish(self) -> None:
         started = perf_counter()
@@ -67,20 +80,27 @@ class Exchange:
             self._rounds.popleft()()
         self.seconds += perf_counter() - started
 
-    def _parts(self, own: Packed) -> list[Packed]:
-        return self._by_rank(own, self._mesh.receive_sums(self._peers, len(own), self._pause))
+    def _strips(self, rows: int) -> list[slice]:
+        edges = (rows * index // self._nodes for index in range(self._nodes + 1))
+        return [slice(*pair) for pair in pairwise(edges)]
 
-    def _by_rank(self, own: Packed, theirs: list[Packed]) -> list[Packed]:
+    def _from_own(self, by_rank: list[T]) -> list[T]:
+        """This node's, and then those of its peers."""
+        return by_rank[self._place :] + by_rank[: self._place]
+
+    def _parts(self, own: Packed) -> list[Packed]:
+        """By rank."""
+        theirs = self._mesh.receive_sums(self._peers, len(own), self._pause)
         later = len(theirs) - self._place
         return [*theirs[later:], own, *theirs[:later]]
 
     def _all_to_all(
         self, wire: WireFormat, total: Floats, accumulate: bool
-    ) -> tuple[Outbox, Round]:
+    ) -> tuple[Outbox, Reduce]:
         outbox, add = Outbox(wire, [len(total)]), wire.adder([total], self._nodes, accumulate)
         (own,) = outbox.messages
 
-        def send() -> None:
+        def send(_routing: Routing | None) -> None:
             self._mesh.send_sum(self._peers, own)
             self._rounds.append(add_up)
 
@@ -90,35 +110,49 @@ class Exchange:
 
         return outbox, send
 
-    def _by_strips(self, wire: WireFormat, total: Floats, accumulate: bool) -> tuple[Outbox, Round]:
+    def _by_strips(
+        self, wire: WireFormat, total: Floats, accumulate: bool
+    ) -> tuple[Outbox, Reduce]:
         """Each node sums a strip of the rows, and tells the others.
 
         Each message is answered before its next filling, so all of them can be lent.
         """
-        mesh, nodes = self._mesh, self._nodes
-        edges = pairwise(len(total) * index // nodes for index in range(nodes + 1))
-        strips = [total[start:stop] for start, stop in edges]
-        outbox, add = Outbox(wire, [*map(len, strips)]), wire.adder(strips, 1, accumulate)
-        own, *messages = outbox.messages[self._place :] + outbox.messages[: self._place]
-        summed, sum_up = wire.summer(len(strips[self._place]), nodes)
+        mesh, peers, strips = self._mesh, self._peers, self._strips(len(total))
+        outbox = Outbox(wire, [len(total[strip]) for strip in strips])
+        own_rows, *their_rows = self._from_own(strips)
+        own, *messages = self._from_own(outbox.messages)
+        add_own = wire.adder([total[own_rows]], 1, accumulate)
+        add_theirs = wire.adder([total[rows] for rows in their_rows], 1, accumulate)
+        summed, sum_up = wire.summer(len(total[own_rows]), self._nodes)
         told = lent(summed)
-        others = [
-            ([rank], lent(message)) for rank, message in zip(self._peers, messages, strict=True)
-        ]
+        others = [([rank], lent(message)) for rank, message in zip(peers, messages, strict=True)]
 
-        def scatter() -> None:
+        def scatter(routing: Routing | None) -> None:
             for peer, message in others:
                 mesh.send_sum(peer, message)
-            self._rounds.append(reduce)
+            self._rounds.append(partial(reduce, routing))
 
-        def reduce() -> None:
+        def reduce(routing: Routing | None) -> None:
             sum_up(self._parts(own))
-            mesh.send_sum(self._peers, told)
-            self._rounds.append(gather)
+            mesh.send_sum(peers, told)
+            add_own([summed])
+            if routing:
+                started = perf_counter()
+                routing.route_strip()
+                self.seconds -= perf_counter() - started  # that is computing
+                mesh.send_sum(peers, SUM_HEADER + routing.routes[own_rows].tobytes())
+            self._rounds.append(partial(gather, routing))
 
-        def gather() -> None:
-            parts = [mesh.receive_sums(peer, len(sent), self._pause)[0] for peer, sent in others]
-            add(self._by_rank(summed, parts))
+        def gather(routing: Routing | None) -> None:
+            add_theirs([mesh.receive_sums(to, len(sent), self._pause)[0] for to, sent in others])
+            if routing:
+                self._receive_routes([routing.routes[rows] for rows in their_rows])
             self._unfinished -= 1
 
         return outbox, scatter
+
+    def _receive_routes(self, strips: Sequence[Floats]) -> None:
+        """Any values will do: a backend passes over each id that is not one of its experts."""
+        for rank, routes in zip(self._peers, strips, strict=True):
+            (raw,) = self._mesh.receive_sums([rank], len(SUM_HEADER) + routes.nbytes, self._pause)
+            routes.flat = np.frombuffer(raw, np.float32, offset=len(SUM_HEADER))

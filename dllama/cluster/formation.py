@@ -199,7 +199,7 @@ class Formation:
                 mesh.release(rank)
             if ROOT_RANK not in shards:
                 self._keeper.drop()
-            root = Root(mesh, decision.spec, shards, self._keeper)
+            root = Root(mesh, decision.spec, shards, self._keeper, decision.uncut_rows)
             root.load(self._checkpoint)
         except BaseException as error:
             self._silent = mesh.silent_workers()

@@ -27,7 +27,8 @@ from dllama.plan.survey import Link
 M = TypeVar("M", bound=Message)
 TICK_MS = 100
 _MAX_QUEUED = 256  # from one node; the protocol never has more than a pipeline's depth under way
-_PINGS, _PROBE_BYTES = 7, 1 << 20
+_PINGS = 7
+_PROBE_PIECES, _PIECE_BYTES = 10, 100_000  # one is copied while another travels
 
 
 class Mesh(ABC):
@@ -102,15 +103,18 @@ class Mesh(ABC):
         return sums
 
     def measure_link(self, rank: int) -> Link:
-        def round_trip(padding: int) -> float:
-            started = time.perf_counter()
-            self.send(rank, Ping(bytes(padding)))
-            self.receive(rank, Pong)
+        def round_trip(pieces: int = 1, padding: int = 0) -> float:
+            ping, started = Ping(bytes(padding)), time.perf_counter()
+            for _ in range(pieces):
+                self.send(rank, ping)
+            for _ in range(pieces):
+                self.receive(rank, Pong)
             return time.perf_counter() - started
 
-        small = statistics.median(round_trip(0) for _ in range(_PINGS))
-        large = min(round_trip(_PROBE_BYTES) for _ in range(3))  # the first opens TCP's window
-        return Link(small / 2, _PROBE_BYTES / max(large - small, 1e-4))
+        small = statistics.median(round_trip() for _ in range(_PINGS))
+        # The first of these opens TCP's window.
+        large = min(round_trip(_PROBE_PIECES, _PIECE_BYTES) for _ in range(3))
+        return Link(small / 2, _PROBE_PIECES * _PIECE_BYTES / max(large - small, 1e-4))
 
     def disconnect(self, rank: int, linger_ms: int = 0) -> None:
         connection = self.connections.pop(rank)

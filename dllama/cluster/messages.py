@@ -17,7 +17,7 @@ from dllama.node.runner import Usage
 from dllama.node.weights import WeightPiece
 from dllama.plan.survey import Capacity, Link, Speed
 
-PROTOCOL_VERSION = 9
+PROTOCOL_VERSION = 10
 STUCK_TIMEOUTS = 3  # without progress, after which a worker counts as stuck
 MAX_MESSAGE_BYTES = 80 << 20  # to a worker: 64 MiB of rows (512, if 32,768 wide) and tables
 BUSY = "is busy with another root"
@@ -124,6 +124,7 @@ class Assign(_Message):
     group: list[Rank]  # the nodes that share these layers, in the order in which they add
     source: Rank  # sends this node its steps
     target: Rank  # takes its results
+    uncut_rows: int = 0  # a step of up to so many has no micro-batches
 
 
 class Fetch(_Message):
@@ -137,7 +138,7 @@ class Data(_Message):
 
 
 class Sum(Struct, gc=False):
-    """A partial sum, behind SUM_HEADER. It is not MessagePack, and so is read where it arrived."""
+    """A sum or a strip's routes, behind SUM_HEADER. Not MessagePack: it is read where it lies."""
 
     raw: memoryview
 

@@ -34,10 +34,16 @@ _REQUESTS_PER_PIECE = 8  # of each worker, served between two pieces of the root
 
 class Root:
     def __init__(
-        self, mesh: RootMesh, spec: ModelSpec, shards: Mapping[int, Shard], keeper: Keeper
+        self,
+        mesh: RootMesh,
+        spec: ModelSpec,
+        shards: Mapping[int, Shard],
+        keeper: Keeper,
+        uncut_rows: int = 0,
     ) -> None:
         """`shards` are by rank, ascending, and none is empty. The mesh is now this object's."""
         self.spec, self._mesh, self._shards, self._keeper = spec, mesh, shards, keeper
+        self._uncut_rows = uncut_rows
         groups: dict[int, list[int]] = {}
         for rank, shard in shards.items():
             groups.setdefault(shard.layers.start, []).append(rank)
@@ -91,8 +97,8 @@ class Root:
                     raise _attributed(error) from None
                 self.holdings[ROOT] = self.node.holdings
                 if self._reduces:
-                    group = self._groups[0]
-                    self._exchange = Exchange(mesh, group, ROOT_RANK, spec, self.node.threads)
+                    group, threads, uncut = self._groups[0], self.node.threads, self._uncut_rows
+                    self._exchange = Exchange(mesh, group, ROOT_RANK, spec, threads, uncut)
             for rank in self._workers:
                 loaded = mesh.receive(rank, m.Loaded)
                 self.holdings[self._name(rank)] = loaded.holdings
@@ -211,9 +217,9 @@ class Root:
         for stage, group in enumerate(self._groups):
             source, target = leaders[stage], leaders[stage + 2]
             for rank in set(group) - {ROOT_RANK}:
-                shard = self._shards[rank]
+                shard, uncut = self._shards[rank], self._uncut_rows
                 self._mesh.send(
-                    rank, m.Assign(self.spec, shard, fingerprint, group, source, target)
+                    rank, m.Assign(self.spec, shard, fingerprint, group, source, target, uncut)
                 )
 
     def _uploader(

@@ -1,6 +1,6 @@
 """Asks every node what it can hold and how fast it is, and times the links between them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations
 
 from dllama.cluster.keeper import Keeper
@@ -54,13 +54,19 @@ class Surveyor:
     ) -> Survey:
         """After `offers`, for the same ranks."""
         names, links = mesh.names, dict(untimed(capacities).links)
-        for low, high in combinations(sorted({ROOT_RANK, *timed}), 2):
-            if (pair := frozenset((names[low], names[high]))) not in self._links:
-                self._links[pair] = _measure(mesh, low, high)
-            links[low, high] = self._links[pair]
+        links.update(self.links_among(mesh, {ROOT_RANK, *timed}))
         known = [self._speeds.get(name, (_ANY_SPEED, 0.0)) for name in names]
         speeds, stalls = zip(*known, strict=True)
         return Survey(capacities, speeds, stalls, links)
+
+    def links_among(
+        self, mesh: RootMesh, ranks: Collection[int]
+    ) -> Iterator[tuple[tuple[int, int], Link]]:
+        """Each is timed only when it is reached."""
+        for low, high in combinations(sorted(ranks), 2):
+            if (pair := frozenset((mesh.names[low], mesh.names[high]))) not in self._links:
+                self._links[pair] = _measure(mesh, low, high)
+            yield (low, high), self._links[pair]
 
 
 def _measure(mesh: RootMesh, low: int, high: int) -> Link:

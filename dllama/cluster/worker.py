@@ -195,7 +195,7 @@ class _Session:
 
     def _run_steps(self, node: Node, assignment: m.Assign, rank: int) -> NoReturn:
         mesh, spec = self._mesh, assignment.spec
-        exchange = Exchange(mesh, assignment.group, rank, spec, node.threads)
+        exchange = Exchange(mesh, assignment.group, rank, spec, node.threads, assignment.uncut_rows)
         config = spec.config
         width = config.residual_width if assignment.shard.layers.start else config.input_width
         ends_model = assignment.shard.vocab or config.pooling

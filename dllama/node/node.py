@@ -234,7 +234,8 @@ class Node:
         if len(x) == 1 and not self._yields:
             x = self._loop.run(self._phases, step, x, peers, (), given)
         else:
-            cuts = cuts_of(step, self._spec.pools, self._spec.config.is_sparse)
+            is_cut = peers and len(x) > peers.uncut_rows
+            cuts = cuts_of(step, self._spec.pools, self._spec.config.is_sparse) if is_cut else []
             x = self._loop.run(self._body, step, x, peers, cuts, given)
             if self._yields:
                 self._residuals.append(x.copy())

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,21 +15,35 @@ from dllama.errors import DllamaError
 from dllama.graph.arrays import Floats
 from dllama.graph.graph import Graph
 from dllama.graph.micro_batches import part_of, with_carries
+from dllama.graph.ops import Route
 from dllama.graph.step import Step
 from dllama.models.builder import GIVEN, RESIDUAL
 from dllama.models.stack import AllReduce
 
 
+class Routing(NamedTuple):
+    """The router that follows a sum. Each node runs it on its own strip, and tells the others."""
+
+    route_strip: Callable[[], None]
+    routes: Floats  # of all the sum's rows
+
+
+Reduce = Callable[[Routing | None], None]
+
+
 class Peers(Protocol):
     """The other nodes that share this one's layers."""
 
-    def prepare(
-        self, total: Floats, accumulate: bool, under_way: int
-    ) -> tuple[Outbox, Callable[[], None]]:
+    uncut_rows: int  # a step of up to so many has no micro-batches
+
+    def prepare(self, total: Floats, accumulate: bool, under_way: int) -> tuple[Outbox, Reduce]:
         """An outbox, and the all-reduce that puts what all nodes have in theirs in `total`.
 
         It returns as soon as fewer than `under_way` all-reduces are unfinished.
         """
+
+    def own_strip(self, total: Floats) -> slice | None:
+        """The rows that this node sums for all, if such a total is summed by strips."""
 
     def finish(self) -> None:
         """Completes the all-reduces that are under way."""
@@ -47,7 +63,7 @@ class _Path(NamedTuple):
 
     take: Callable[[Floats], None]  # a sum that has been collected
     compute: Callable[[int], None] | None  # runs a CPU segment straight into the outbox
-    reduce: Callable[[], None]
+    reduce: Reduce
 
 
 class _MicroBatch(NamedTuple):
@@ -55,6 +71,7 @@ class _MicroBatch(NamedTuple):
     host: Callable[[int], None]
     paths: dict[str, _Path]
     step: Step | None  # if the devices must begin it at each turn
+    routings: dict[int, Routing]  # by the phase whose sum they follow
 
 
 def _nothing(*_: object) -> None:
@@ -88,17 +105,17 @@ class StepLoop:
         cuts: Sequence[slice] = (),
         given: Floats | None = None,
     ) -> Floats:
-        """With peers, `cuts` make micro-batches. They take turns, in order; a head needs none."""
-        cuts = cuts if peers and cuts else [slice(0, len(x))]
+        """`cuts` make micro-batches, which need peers. They take turns, in order."""
+        cuts = cuts or [slice(0, len(x))]
         inputs = {RESIDUAL: x} if given is None else {RESIDUAL: x, GIVEN: given}
         batches = self._begin(phases, step, inputs, peers, cuts)
         owed: int | None = None  # the host's segment that finishes the phase before
-        for phase in phases:
+        for index, phase in enumerate(phases):
             before, target, finish = phase.all_reduce or (None, None, None)
-            for buffers, host, paths, own_step in batches:
+            for buffers, host, paths, own_step, routings in batches:
                 if owed is not None:
                     host(owed)
-                if before is not None:
+                if before is not None and index - 1 not in routings:
                     host(before)
                 if own_step:
                     self._begin_devices(own_step)
@@ -114,7 +131,7 @@ class StepLoop:
                     compute(phase.segments[0][1])
                 else:
                     take(_compute(phase, buffers, target))
-                reduce()
+                reduce(routings.get(index))
             owed = finish
         if peers:
             peers.finish()
@@ -138,7 +155,7 @@ class StepLoop:
         if begins_once:
             self._begin_devices(step)
         if not targets:
-            return [_MicroBatch(inputs, _nothing, {}, None)]
+            return [_MicroBatch(inputs, _nothing, {}, None, {})]
         if self._host:
             self._host.begin(step)
         batches = []
@@ -157,8 +174,27 @@ class StepLoop:
                     paths[name] = _Path(_taker(buffers[name], name == RESIDUAL), None, _nothing)
             host = self._host.bind(rows, buffers) if self._host else _nothing
             own_step = None if begins_once else part_of(step, pools, rows)
-            batches.append(_MicroBatch(buffers, host, paths, own_step))
+            strip = peers.own_strip(buffers[RESIDUAL]) if peers and RESIDUAL in paths else None
+            routings = self._routings(phases, rows, strip, buffers) if strip else {}
+            batches.append(_MicroBatch(buffers, host, paths, own_step, routings))
         return batches
+
+    def _routings(
+        self, phases: Sequence[Phase], rows: slice, strip: slice, buffers: dict[str, Floats]
+    ) -> dict[int, Routing]:
+        """Where the host does nothing but route between one sum and the shards' next work."""
+        if not self._host:
+            return {}
+        own = slice(rows.start + strip.start, rows.start + strip.stop)
+        host = self._host.bind(own, {name: values[strip] for name, values in buffers.items()})
+        routings = {}
+        for index, pair in enumerate(pairwise(phase.all_reduce for phase in phases)):
+            match pair:
+                case AllReduce(finish=None), AllReduce(before=int(before)):
+                    match self._graph.segments[before].ops:
+                        case [Route(dst=routes)]:
+                            routings[index] = Routing(partial(host, before), buffers[routes])
+        return routings
 
     def _begin_devices(self, step: Step) -> None:
         try:

@@ -1,5 +1,6 @@
 """The nodes of an all-reduce end with the same bits, whatever order their messages take."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from dllama.cluster.exchange import Exchange
 from dllama.models.spec import ModelSpec
+from dllama.node.phases import Routing
 from support.clusters import SMALL
 
 SPEC = ModelSpec(replace(SMALL, dim=1024).config(), {}, 256, 512, "q80")
@@ -45,7 +47,7 @@ def test_every_node_gets_the_same_sum(group, rows, batches, accumulate):
         for layer in partials[rank]:
             for (outbox, all_reduce), partial in zip(prepared, layer, strict=True):
                 outbox.fill(partial)
-                all_reduce()
+                all_reduce(None)
         exchange.finish()
         return totals
 
@@ -53,3 +55,28 @@ def test_every_node_gets_the_same_sum(group, rows, batches, accumulate):
         first, *others = nodes.map(run, group)
     assert all(np.array_equal(first, other) for other in others)
     assert np.allclose(first, partials[group, 0 if accumulate else -1 :].sum((0, 1)), atol=0.3)
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_every_node_gets_the_routes_that_each_made_of_its_summed_strip(batches):
+    group, rows = [0, 2, 3, 4], 67
+    queues = {(sender, receiver): SimpleQueue() for sender in group for receiver in group}
+    partials = np.random.default_rng(0).standard_normal((5, batches, rows, 1024), np.float32)
+
+    def run(rank):
+        exchange = Exchange(Links(rank, queues), group, rank, SPEC, None)
+        totals, routes = (np.zeros((batches, rows, width), np.float32) for width in (1024, 6))
+        own = exchange.own_strip(totals[0])
+        prepared = [exchange.prepare(total, True, batches) for total in totals]
+        for _ in range(LAYERS):
+            for at, (outbox, all_reduce) in enumerate(prepared):
+                outbox.fill(partials[rank, at])
+                route = functools.partial(np.copyto, routes[at, own], totals[at, own, :6])
+                all_reduce(Routing(route, routes[at]))
+        exchange.finish()
+        return totals, routes
+
+    with ThreadPoolExecutor(len(group)) as nodes:
+        for totals, routes in nodes.map(run, group):
+            assert np.allclose(totals, LAYERS * partials[group].sum(0), atol=0.5)
+            assert np.array_equal(routes, totals[..., :6])

@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from dllama.backends.cpu.program import CpuProgram
+from dllama.cluster import decision
 from dllama.cluster.keys import new_key
 from dllama.cluster.root import Root
 from dllama.models.synthetic import random_checkpoint
@@ -103,14 +104,31 @@ def test_a_pipeline_starts_on_a_prompts_next_chunk_before_the_last_is_done(worke
     assert events.index("_finish_oldest") >= 3  # a chunk for each stage is under way
 
 
-def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, monkeypatch):
-    rows, bind = [], CpuProgram.bind
+def rows_run(workers, monkeypatch, config, prompt):
+    """By the root, in each segment in turn: its shard's, and its host's."""
+    rows, bind = ([], []), CpuProgram.bind
 
-    def counting(program, cut, *more):
-        run = bind(program, cut, *more)
-        return lambda segment: (rows.append(cut.stop - cut.start), run(segment))
+    def counting(program, cut, buffers, outbox=None):
+        run = bind(program, cut, buffers, outbox)
+        return lambda segment: (rows[not outbox].append(cut.stop - cut.start), run(segment))
 
     monkeypatch.setattr(CpuProgram, "bind", counting)
-    with engine_on(workers, random_checkpoint("wide", WIDE, "f32")) as engine:
-        run_together(engine, [request_for(engine, random_prompt(520), 1)])
-    assert rows == [128] * 4 * 3 + [8] * 3 + [1]
+    with engine_on(workers, random_checkpoint("wide", config, "f32")) as engine:
+        run_together(engine, [request_for(engine, random_prompt(prompt), 1)])
+    return rows
+
+
+def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, monkeypatch):
+    assert rows_run(workers, monkeypatch, WIDE, 520) == ([128] * 4 * 3 + [8] * 3 + [1], [])
+
+
+def test_a_node_routes_only_its_strip_of_each_micro_batch(workers, monkeypatch):
+    assert rows_run(workers, monkeypatch, CONFIGS["experts"], 300) == ([150] * 6 + [1], [50, 50, 1])
+
+
+def test_a_fast_link_leaves_a_mixtures_step_whole(workers, monkeypatch):
+    timed = []
+    monkeypatch.setattr(decision, "uncut_rows", lambda *a: timed.extend(a[2]) or 512)
+    assert rows_run(workers, monkeypatch, CONFIGS["experts"], 300) == ([300] * 3 + [1], [100, 1])
+    assert len(timed) == 3
+    assert_same(workers, CONFIGS["experts"])
