@@ -26,7 +26,7 @@ from setuptools.errors import CompileError, PlatformError
 BACKEND = Path("dllama/backends/cpu")
 NATIVE = BACKEND / "native"
 INTERFACE = BACKEND / "_api.py"
-HEADERS = ("format_ids.h", "api.h", "draw.h")
+HEADERS = ("format_ids.h", "api.h", "draw.h", "courier.h")
 # No -march: each kernel set names its own target. No contraction: routing is the same to the bit.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-DNDEBUG"]
 FLAGS += ["-fvisibility=hidden", "-fPIC"]

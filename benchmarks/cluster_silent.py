@@ -10,7 +10,7 @@ from functools import cache
 
 from dllama.cluster.mesh import Mesh
 
-_zeros = cache(bytearray)
+_zeros, _courier = cache(bytearray), Mesh.courier
 
 
 def _receive_zeros(_mesh: Mesh, ranks: Sequence[int], size: int, _pause: object) -> list[bytearray]:
@@ -18,5 +18,6 @@ def _receive_zeros(_mesh: Mesh, ranks: Sequence[int], size: int, _pause: object)
 
 
 if __name__ == "__main__":
+    Mesh.courier = lambda mesh, _places, threads: _courier(mesh, {}, threads)
     Mesh.send_sum, Mesh.receive_sums = lambda *_: None, _receive_zeros
     runpy.run_module(sys.argv.pop(1), run_name="__main__")

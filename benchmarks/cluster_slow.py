@@ -4,6 +4,7 @@ import time
 
 from dllama.backends.cpu.library import core
 from dllama.cli.main import main
+from dllama.cluster.exchange import Exchange
 
 _run = core().dl_run
 
@@ -19,4 +20,5 @@ def _run_slowly(*arguments: object) -> int:
 
 if __name__ == "__main__":
     core().dl_run = _run_slowly
+    Exchange.carries = lambda *_: False  # or native code would run the segments at full speed
     main()

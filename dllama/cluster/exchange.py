@@ -9,8 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from dllama.backends.cpu.library import NULL, Native, ffi, new
+from dllama.backends.cpu.program import Bound
 from dllama.backends.cpu.threads import Threads
-from dllama.backends.cpu.wire import Outbox, Packed, WireFormat
+from dllama.backends.cpu.wire import Outbox, Packed, Summer, WireFormat
 from dllama.cluster.mesh import Mesh
 from dllama.cluster.messages import SUM_HEADER
 from dllama.cluster.sockets import blank_frame, give_way, lent
@@ -21,6 +23,7 @@ from dllama.node.phases import Reduce, Routing
 T = TypeVar("T")
 # Of messages. It queues the next, or else counts its all-reduce as done.
 Round = Callable[[], None]
+_NO_SEGMENT = new("Call[]", 1)
 _SCATTER_VALUES = 1 << 16  # from here on, fewer bytes are worth a second round of messages
 
 
@@ -51,9 +54,16 @@ class Exchange:
         # All nodes send their rounds in one order, so that is the order in which to take them in.
         self._rounds: deque[Round] = deque()
         self._unfinished = 0
+        self._courier = mesh.courier({peer: group.index(peer) for peer in self._peers}, threads)
+        self._adders: dict[Outbox, Summer] = {}  # of the courier's all-reduces in this step
         self.seconds = 0.0
 
+    def carries(self, rows: int) -> bool:
+        return bool(self._courier) and rows * max(self._wires) < _SCATTER_VALUES
+
     def prepare(self, total: Floats, accumulate: bool, under_way: int) -> tuple[Outbox, Reduce]:
+        if under_way == 1 and self.carries(len(total)):
+            return self._by_courier(self._wires[total.shape[1]], total, accumulate)
         method = self._by_strips if self.own_strip(total) else self._all_to_all
         outbox, first_round = method(self._wires[total.shape[1]], total, accumulate)
         rounds = self._rounds
@@ -74,10 +84,21 @@ class Exchange:
         scatters = len(total) > len(self._peers) > 1 and total.size >= _SCATTER_VALUES
         return self._strips(len(total))[self._place] if scatters else None
 
+    def carry(self, calls: Native, stations: Sequence[tuple[Bound, Outbox | None]]) -> None:
+        natives = new("Station[]", [self._station(bound.step, box) for bound, box in stations])
+        self._carry(calls, natives, [outbox for _, outbox in stations])
+
     def finish(self) -> None:
         started = perf_counter()
         while self._unfinished:
             self._rounds.popleft()()
+        if self._courier and self._adders:
+            self._adders.clear()
+            self._mesh.take_over(self._courier)
+            sent, received, seconds = self._courier.take_totals()
+            self._mesh.bytes_sent += sent
+            self._mesh.bytes_received += received
+            self.seconds += seconds
         self.seconds += perf_counter() - started
 
     def _strips(self, rows: int) -> list[slice]:
@@ -93,6 +114,34 @@ class Exchange:
         theirs = self._mesh.receive_sums(self._peers, len(own), self._pause)
         later = len(theirs) - self._place
         return [*theirs[later:], own, *theirs[:later]]
+
+    def _by_courier(
+        self, wire: WireFormat, total: Floats, accumulate: bool
+    ) -> tuple[Outbox, Reduce]:
+        """As `_all_to_all`, which a peer may use just as well."""
+        outbox = Outbox(wire, [len(total)])
+        self._adders[outbox] = wire.adder([total], self._nodes, accumulate)
+        station = new("Station[]", [self._station(NULL, outbox)])
+        return outbox, lambda _: self._carry(_NO_SEGMENT, station, [outbox])
+
+    def _station(self, step: Native, outbox: Outbox | None) -> tuple[Native, ...]:
+        if not outbox:
+            return (step,)
+        (own,) = outbox.messages
+        return step, ffi.from_buffer("uint8_t *", own), len(own), self._adders[outbox].natives
+
+    def _carry(self, calls: Native, stations: Native, outboxes: Sequence[Outbox | None]) -> None:
+        """The mesh completes each all-reduce that the courier gives up: it can sleep, and blame."""
+        mesh, courier, at = self._mesh, self._courier, 0
+        assert courier
+        while (at := courier.carry(calls, at, stations, mesh.has_unread(self._peers))) < len(calls):
+            started, outbox = perf_counter(), outboxes[calls[at].station]
+            assert outbox
+            mesh.take_over(courier)
+            mesh.send_sum(courier.unserved(), outbox.messages[0])
+            self._adders[outbox](self._parts(outbox.messages[0]))
+            self.seconds += perf_counter() - started
+            at += 1
 
     def _all_to_all(
         self, wire: WireFormat, total: Floats, accumulate: bool
@@ -155,4 +204,4 @@ class Exchange:
         """Any values will do: a backend passes over each id that is not one of its experts."""
         for rank, routes in zip(self._peers, strips, strict=True):
             (raw,) = self._mesh.receive_sums([rank], len(SUM_HEADER) + routes.nbytes, self._pause)
-            routes.flat = np.frombuffer(raw, np.float32, offset=len(SUM_HEADER))
+            routes[:] = np.frombuffer(raw, np.float32, offset=len(SUM_HEADER)).reshape(routes.shape)

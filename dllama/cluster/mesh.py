@@ -4,12 +4,14 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 import zmq
 
+from dllama.backends.cpu.threads import Threads
 from dllama.backends.cpu.wire import Packed
+from dllama.cluster.courier import Courier, Guard, Peer, Way, zmq_functions
 from dllama.cluster.io_thread import IoThread
 from dllama.cluster.messages import (
     Alive,
@@ -37,7 +39,7 @@ class Mesh(ABC):
         self.connections: dict[int, Connection] = {}
         self.bytes_sent = self.bytes_received = 0
         self._inboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
-        self._poller = zmq.Poller()
+        self._poller, self._guard = zmq.Poller(), Guard()
 
     @abstractmethod
     def pump(self, wait_ms: int = TICK_MS) -> bool:
@@ -50,6 +52,14 @@ class Mesh(ABC):
     @abstractmethod
     def _take_in_soon(self, rank: int, pause: Pause = give_way) -> bool:
         """The quick way to one message: watches only the socket on which that node's come."""
+
+    @abstractmethod
+    def _read(self, rank: int, raw: memoryview) -> None:
+        """Acts on a message, or queues it."""
+
+    @abstractmethod
+    def _ways(self, rank: int) -> tuple[Way, Way]:
+        """To that node, and from it."""
 
     @abstractmethod
     def _transmit(self, rank: int, raw: Raw) -> None: ...
@@ -101,6 +111,21 @@ class Mesh(ABC):
                 raise self.blame(rank, f"a sum has {len(message.raw)} bytes, not {size}")
             sums.append(message.raw)
         return sums
+
+    def courier(self, places: Mapping[int, int], threads: Threads | None) -> Courier | None:
+        """To the nodes whose parts have those places in a sum, by rank."""
+        if not zmq_functions():
+            return None
+        peers = [Peer(rank, place, *self._ways(rank)) for rank, place in places.items()]
+        return Courier(peers, self._guard, threads)
+
+    def has_unread(self, ranks: Sequence[int]) -> bool:
+        return any(map(self._inboxes.get, ranks))
+
+    def take_over(self, courier: Courier) -> None:
+        """What it holds. Only then may this mesh read again."""
+        for rank, raw in courier.take_messages():
+            self._read(rank, raw)
 
     def measure_link(self, rank: int) -> Link:
         def round_trip(pieces: int = 1, padding: int = 0) -> float:

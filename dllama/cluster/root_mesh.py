@@ -7,6 +7,7 @@ import zmq
 
 from dllama.cluster import messages as m
 from dllama.cluster.calls import answers
+from dllama.cluster.courier import Way
 from dllama.cluster.io_thread import IoThread
 from dllama.cluster.keys import ClusterKey
 from dllama.cluster.mesh import TICK_MS, Mesh
@@ -131,6 +132,13 @@ class RootMesh(Mesh):
     def _take_in(self, rank: int, pause: Pause = give_way) -> bool:
         if (raw := self.connections[rank].receive(pause)) is None:
             return False
+        self._read(rank, raw)
+        return True
+
+    def _ways(self, rank: int) -> tuple[Way, Way]:
+        return (Way(self.connections[rank].socket),) * 2
+
+    def _read(self, rank: int, raw: memoryview) -> None:
         self.bytes_received += len(raw)
         self._heard_at[rank] = self._listened
         try:
@@ -141,7 +149,6 @@ class RootMesh(Mesh):
             self._deliver(rank, message)
         else:
             self._accept(rank, message)
-        return True
 
     def _accept(self, rank: int, message: m.Message) -> None:
         match message:

@@ -27,7 +27,7 @@ Pause = Callable[[int], None]  # yields the core, and returns soon; at once if t
 FRAME_BYTES = 256 << 10
 HEARTBEAT_SHARE = 0.7  # of the timeout: a link that is silent for so long is broken
 _MAX_HEARTBEAT_MS = 250  # often enough for the shortest timeout that the other end may have
-_SPIN_SECONDS, _SLICE_SECONDS, _CROWDED_SECONDS = 0.002, 0.001, 0.1
+SPIN_SECONDS, SLICE_SECONDS, CROWDED_SECONDS = 0.002, 0.001, 0.1
 _NEXT_HOST_SECONDS = 0.25
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _NEWS = (
@@ -87,12 +87,12 @@ class _Waiter:
                 return _receive_frame(self._socket, _NOBLOCK, False)
             except zmq.Again:
                 now = time.perf_counter()
-            if not self._crowded_until < now < (deadline := deadline or now + _SPIN_SECONDS):
+            if not self._crowded_until < now < (deadline := deadline or now + SPIN_SECONDS):
                 return None
             pause(self._descriptor)
             # Another program keeps a core for a time slice, which only a sleeper cuts short.
-            if time.perf_counter() > now + _SLICE_SECONDS:
-                self._crowded_until = now + _CROWDED_SECONDS
+            if time.perf_counter() > now + SLICE_SECONDS:
+                self._crowded_until = now + CROWDED_SECONDS
 
 
 def _open(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:
@@ -120,9 +120,9 @@ def _send(socket: Socket, raw: Raw) -> None:
     _send_frame(socket, memoryview(raw)[start:] if start else raw, _NOBLOCK)
 
 
-def _message(socket: Socket, first: Any) -> memoryview:
-    """From its first frame. It is writable, and only a message of several frames is copied."""
-    if first.more:
+def completed(socket: Socket, first: Any, more: bool) -> memoryview:
+    """A message from its first frame. It is writable, and copied only if `more` frames follow."""
+    if more:
         first = bytearray().join([first, *socket.recv_multipart(copy=False)])  # type: ignore[list-item]
     return memoryview(first)
 
@@ -207,7 +207,7 @@ class Connection:
         """None if nothing comes within a moment."""
         if (frame := self._waiter.first_frame(pause)) is None:
             return None
-        return _message(self.socket, frame)
+        return completed(self.socket, frame, frame.more)
 
     def close(self, linger_ms: int = 0) -> None:
         self.socket.disable_monitor()
@@ -227,7 +227,8 @@ class Listener:
         self.key, self.timeout = key, timeout
         self.lock = threading.RLock()
         self.turns = 0  # rises while the working thread keeps coming back for messages
-        self._sender: zmq.Frame | None = None
+        self.next_sender: bytes | None = None  # if its name has been read, but not its message
+        self._last_frame: zmq.Frame | None = None
         self.context: zmq.Context[Socket] = zmq.Context()
         self.io_thread = IoThread(self.context)
         self.socket = _open(self.context, zmq.ROUTER, timeout)
@@ -263,8 +264,8 @@ class Listener:
     def caller(self) -> str:
         """The IP address from which the last message came."""
         with suppress(zmq.ZMQError):
-            if self._sender:
-                return str(self._sender.get("Peer-Address"))
+            if self._last_frame is not None:
+                return str(self._last_frame.get("Peer-Address"))
         return "an unknown address"
 
     def send(self, sender: bytes, raw: Raw) -> bool:
@@ -281,10 +282,13 @@ class Listener:
         """The sender and its message. None if nothing comes within a moment."""
         with self.lock:
             self.turns += 1
-            if (sender := self._waiter.first_frame(pause)) is None:
-                return None
-            self._sender = sender
-            return sender.bytes, _message(self.socket, _receive_frame(self.socket, 0, False))
+            sender, self.next_sender = self.next_sender, None
+            if sender is None:
+                if (name := self._waiter.first_frame(pause)) is None:
+                    return None
+                sender = name.bytes
+            self._last_frame = frame = _receive_frame(self.socket, 0, False)
+            return sender, completed(self.socket, frame, frame.more)
 
     def close(self) -> None:
         if self._authenticator:

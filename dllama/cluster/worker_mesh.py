@@ -7,6 +7,7 @@ import time
 import zmq
 
 from dllama.cluster import messages as m
+from dllama.cluster.courier import Courier, Way
 from dllama.cluster.mesh import TICK_MS, Mesh
 from dllama.cluster.messages import MAX_MESSAGE_BYTES, ROOT_RANK, ProtocolError
 from dllama.cluster.options import parse_address
@@ -93,7 +94,13 @@ class WorkerMesh(Mesh):
 
     def tell_root(self, message: m.Encodable) -> None:
         """From any thread, and whether the root is there or not."""
-        self._listener.send(self._root, m.encode(message))
+        with self._listener.lock, self._guard:
+            self._listener.send(self._root, m.encode(message))
+
+    def take_over(self, courier: Courier) -> None:
+        with self._listener.lock:
+            self._listener.next_sender = courier.take_sender() or self._listener.next_sender
+            super().take_over(courier)
 
     def blame(self, rank: int, problem: object) -> ProtocolError:
         sender = self.connections[rank].address if rank in self.connections else "the root"
@@ -118,13 +125,21 @@ class WorkerMesh(Mesh):
         sender, raw = arrival
         if (origin := self._ranks.get(sender)) is None:
             self._meet(sender, raw)
-            return True
+        else:
+            self._read(origin, raw)
+        return True
+
+    def _ways(self, rank: int) -> tuple[Way, Way]:
+        names = {origin: name for name, origin in self._ranks.items()}
+        incoming = Way(self._listener.socket, names[rank])
+        return incoming if rank == ROOT_RANK else Way(self.connections[rank].socket), incoming
+
+    def _read(self, rank: int, raw: memoryview) -> None:
         self.bytes_received += len(raw)
         message = m.decode(raw, MAX_MESSAGE_BYTES)
-        if type(message) is m.Bye and origin == ROOT_RANK:
+        if type(message) is m.Bye and rank == ROOT_RANK:
             raise RootGone(message.keep)
-        self._deliver(origin, message)
-        return True
+        self._deliver(rank, message)
 
     def _meet(self, sender: bytes, raw: memoryview) -> None:
         message = greeting(self._listener, sender, raw)

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dllama.backends.cpu.program import CpuProgram
+from dllama.backends.cpu.library import Native, new
+from dllama.backends.cpu.program import Bound, CpuProgram
 from dllama.backends.cpu.wire import Outbox
 from dllama.backends.program import Program
 from dllama.errors import DllamaError
@@ -45,11 +46,17 @@ class Peers(Protocol):
     def own_strip(self, total: Floats) -> slice | None:
         """The rows that this node sums for all, if such a total is summed by strips."""
 
+    def carries(self, rows: int) -> bool:
+        """Whether native code can do the all-reduces of a step so small."""
+
+    def carry(self, calls: Native, stations: Sequence[tuple[Bound, Outbox | None]]) -> None:
+        """Runs each call's segment at its station, and then the all-reduce of any outbox there."""
+
     def finish(self) -> None:
         """Completes the all-reduces that are under way."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Phase:
     """Segments that run at the same time, each with its inputs."""
 
@@ -58,24 +65,25 @@ class Phase:
     ends_in_head: bool = False
 
 
+def _nothing(*_: object) -> None:
+    pass
+
+
 class _Path(NamedTuple):
     """How one micro-batch's partial sums get to one buffer."""
 
     take: Callable[[Floats], None]  # a sum that has been collected
-    compute: Callable[[int], None] | None  # runs a CPU segment straight into the outbox
-    reduce: Reduce
+    reduce: Reduce = _nothing
+    outbox: Outbox | None = None
+    compute: Bound | None = None  # runs a CPU segment straight into the outbox
 
 
 class _MicroBatch(NamedTuple):
     buffers: dict[str, Floats]
-    host: Callable[[int], None]
+    host: Bound | None
     paths: dict[str, _Path]
     step: Step | None  # if the devices must begin it at each turn
     routings: dict[int, Routing]  # by the phase whose sum they follow
-
-
-def _nothing(*_: object) -> None:
-    pass
 
 
 class StepLoop:
@@ -85,6 +93,8 @@ class StepLoop:
         self._only_cpu = next((p for p in programs if isinstance(p, CpuProgram)), None)
         if len(programs) > 1:
             self._only_cpu = None
+        # By their first phase and number: how many of those native code can run, and its calls.
+        self._scripts: dict[tuple[Phase, int], tuple[int, Native]] = {}
 
     def read_routers_ahead(self, phases: Sequence[Phase]) -> None:
         """Every node reads the whole router, and can do that while it waits for the others."""
@@ -109,13 +119,15 @@ class StepLoop:
         cuts = cuts or [slice(0, len(x))]
         inputs = {RESIDUAL: x} if given is None else {RESIDUAL: x, GIVEN: given}
         batches = self._begin(phases, step, inputs, peers, cuts)
+        if peers and self._only_cpu and len(cuts) == 1 and phases and peers.carries(len(x)):
+            phases = self._carry(phases, batches[0], peers)
         owed: int | None = None  # the host's segment that finishes the phase before
         for index, phase in enumerate(phases):
             before, target, finish = phase.all_reduce or (None, None, None)
             for buffers, host, paths, own_step, routings in batches:
-                if owed is not None:
+                if host and owed is not None:
                     host(owed)
-                if before is not None and index - 1 not in routings:
+                if host and before is not None and index - 1 not in routings:
                     host(before)
                 if own_step:
                     self._begin_devices(own_step)
@@ -126,7 +138,7 @@ class StepLoop:
                     elif not phase.ends_in_head:  # the all-reduces to come are bound to it
                         buffers[RESIDUAL][:] = residual
                     continue
-                take, compute, reduce = paths[target]
+                take, reduce, _, compute = paths[target]
                 if compute and phase.segments:
                     compute(phase.segments[0][1])
                 else:
@@ -135,10 +147,21 @@ class StepLoop:
             owed = finish
         if peers:
             peers.finish()
-        if owed is not None:
-            for batch in batches:
+        for batch in batches:
+            if batch.host and owed is not None:
                 batch.host(owed)
         return x
+
+    def _carry(self, phases: Sequence[Phase], batch: _MicroBatch, peers: Peers) -> Sequence[Phase]:
+        """Leaves the first phases to native code, which knows no head. Returns the rest."""
+        paths = {name: batch.paths[name] for name in sorted(batch.paths)}
+        stations = [(path.compute, path.outbox) for path in paths.values() if path.compute]
+        stations += [(batch.host, None)] if batch.host else []
+        if (key := (phases[0], len(phases))) not in self._scripts:
+            self._scripts[key] = _script(phases, [*paths], [bound for bound, _ in stations])
+        count, calls = self._scripts[key]
+        peers.carry(calls, stations)
+        return phases[count:]
 
     def _begin(
         self,
@@ -155,7 +178,7 @@ class StepLoop:
         if begins_once:
             self._begin_devices(step)
         if not targets:
-            return [_MicroBatch(inputs, _nothing, {}, None, {})]
+            return [_MicroBatch(inputs, None, {}, None, {})]
         if self._host:
             self._host.begin(step)
         batches = []
@@ -169,10 +192,10 @@ class StepLoop:
                 if peers:
                     outbox, reduce = peers.prepare(buffers[name], name == RESIDUAL, len(cuts))
                     bound = cpu.bind(rows, buffers, outbox) if cpu else None
-                    paths[name] = _Path(outbox.fill, bound, reduce)
+                    paths[name] = _Path(outbox.fill, reduce, outbox, bound)
                 else:
-                    paths[name] = _Path(_taker(buffers[name], name == RESIDUAL), None, _nothing)
-            host = self._host.bind(rows, buffers) if self._host else _nothing
+                    paths[name] = _Path(_taker(buffers[name], name == RESIDUAL))
+            host = self._host.bind(rows, buffers) if self._host else None
             own_step = None if begins_once else part_of(step, pools, rows)
             strip = peers.own_strip(buffers[RESIDUAL]) if peers and RESIDUAL in paths else None
             routings = self._routings(phases, rows, strip, buffers) if strip else {}
@@ -202,6 +225,26 @@ class StepLoop:
                 program.begin(step)
         except DllamaError as error:
             raise DllamaError(f"{program.device}: {error}") from None
+
+
+def _script(
+    phases: Sequence[Phase], targets: list[str], stations: Sequence[Bound]
+) -> tuple[int, Native]:
+    """How many phases in a row end in an all-reduce of the CPU's work, and those as calls.
+
+    There is a station for each of the `targets`, and then the host's.
+    """
+    calls, count, host = [], 0, len(targets)
+    for phase in phases:
+        if not (phase.all_reduce and phase.segments):
+            break
+        (before, target, finish), count = phase.all_reduce, count + 1
+        turns = (host, before), (targets.index(target), phase.segments[0][1]), (host, finish)
+        for station, segment in turns:
+            if segment is not None:
+                ops = stations[station].segments[segment].ops
+                calls.append((ops, len(ops), station))
+    return count, new("Call[]", calls)
 
 
 def _taker(total: Floats, accumulate: bool) -> Callable[[Floats], None]:

@@ -23,6 +23,9 @@ class Links:
     def __init__(self, rank, queues):
         self.rank, self.queues = rank, queues
 
+    def courier(self, places, threads):
+        return None
+
     def send_sum(self, ranks, raw):
         for rank in ranks:
             self.queues[self.rank, rank].put(bytearray(raw) if type(raw) is memoryview else raw)

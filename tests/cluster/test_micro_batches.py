@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from dllama.backends.cpu.program import CpuProgram
-from dllama.cluster import decision
+from dllama.backends.cpu.program import Bound
+from dllama.cluster import decision, mesh
+from dllama.cluster.exchange import Exchange
 from dllama.cluster.keys import new_key
 from dllama.cluster.root import Root
 from dllama.models.synthetic import random_checkpoint
@@ -58,6 +59,26 @@ def test_micro_batches_change_nothing(workers, name, count):
     assert_same(workers[:count], CONFIGS[name])
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_root_without_a_courier_gets_the_same_bits_from_workers_with_one(
+    workers, name, monkeypatch
+):
+    def logits():
+        model = random_checkpoint("wide", CONFIGS[name], "f32")
+        with engine_on(workers, model, buffer_float_type="q80") as engine:
+            scores = np.vstack(list(engine.score(random_prompt(9), first=1)))
+            return scores, list(reply(engine, PROMPT[:5]))
+
+    carried, carry = [], Exchange.carry
+    monkeypatch.setattr(Exchange, "carry", lambda *a: (carried.append(len(a[1])), carry(*a)))
+    expected, tokens = logits()
+    assert max(carried) >= len(CONFIGS[name].sublayers)
+    carried.clear()
+    monkeypatch.setattr(mesh, "zmq_functions", lambda: None)
+    found, again = logits()
+    assert np.array_equal(found, expected) and again == tokens and not carried
+
+
 def test_encryption_leaves_lent_messages_as_they_are(tmp_path):
     (key := tmp_path / "key").write_text(new_key())
     with running_workers(2, *CPU_ONLY, "--cache-size", 0, "--key-file", key) as keyed:
@@ -106,13 +127,14 @@ def test_a_pipeline_starts_on_a_prompts_next_chunk_before_the_last_is_done(worke
 
 def rows_run(workers, monkeypatch, config, prompt):
     """By the root, in each segment in turn: its shard's, and its host's."""
-    rows, bind = ([], []), CpuProgram.bind
+    rows, run = ([], []), Bound.__call__
 
-    def counting(program, cut, buffers, outbox=None):
-        run = bind(program, cut, buffers, outbox)
-        return lambda segment: (rows[not outbox].append(cut.stop - cut.start), run(segment))
+    def counting(bound, segment):
+        rows[not bound.step.outbox].append(bound.step.rows)
+        run(bound, segment)
 
-    monkeypatch.setattr(CpuProgram, "bind", counting)
+    monkeypatch.setattr(Bound, "__call__", counting)
+    monkeypatch.setattr(Exchange, "carries", lambda *_: False)
     with engine_on(workers, random_checkpoint("wide", config, "f32")) as engine:
         run_together(engine, [request_for(engine, random_prompt(prompt), 1)])
     return rows

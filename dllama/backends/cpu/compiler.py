@@ -1,9 +1,11 @@
 """Turns a graph's segments into arrays of the C core's ops."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from dllama.backends.cpu.fusion import Fused, Job, can_send, grain_of, jobs_of
-from dllama.backends.cpu.library import NULL, Fields, Native, constant, new
+from dllama.backends.cpu.library import Fields, Native, constant, new
 from dllama.backends.cpu.lowerings import formula, lower, native_op
 from dllama.backends.cpu.resources import LOGITS, Resources
 from dllama.backends.cpu.threads import read_ahead_bytes
@@ -26,7 +28,8 @@ class NativeSegment:
 def compile_segments(r: Resources) -> list[NativeSegment]:
     segments = [_compile(r, segment) for segment in r.graph.segments]
     for segment, following in zip(segments, segments[1:] + segments[:1], strict=True):
-        segment.ops[len(segment.ops) - 1].read_ahead.product = _opening_product(following.ops)
+        ahead = segment.ops[len(segment.ops) - 1].read_ahead
+        ahead.products = [*islice(_opening_products(following.ops), len(ahead.products))]
     return segments
 
 
@@ -34,8 +37,8 @@ def aim_at_router(segment: NativeSegment, routing: NativeSegment) -> None:
     """Unless the segment has something to read ahead already."""
     ahead = segment.ops[len(segment.ops) - 1].read_ahead
     for index, op in enumerate(routing.ops):
-        if op.kind == constant("op_route") and not ahead.product:
-            ahead.product = routing.ops + index
+        if op.kind == constant("op_route") and not ahead.products[0]:
+            ahead.products[0] = routing.ops + index
 
 
 def _compile(r: Resources, segment: Segment) -> NativeSegment:
@@ -95,12 +98,11 @@ def _lower_fused(r: Resources, fused: Fused) -> Fields:
     return fields
 
 
-def _opening_product(ops: Native) -> Native:
-    """The first op that streams much memory, if it is known beforehand what it will read."""
-    unforeseeable = constant("op_attend"), constant("op_route"), constant("op_experts")
-    for index, op in enumerate(ops):
+def _opening_products(ops: Native) -> Iterator[Native]:
+    """The first jobs that stream much memory, while it is known beforehand what they will read."""
+    unforeseeable, index = {constant("op_attend"), constant("op_route"), constant("op_experts")}, 0
+    while index < len(ops) and (op := ops[index]).kind not in unforeseeable:
         if op.kind == constant("op_matmul"):
-            return ops + index
-        if op.kind in unforeseeable:
-            break
-    return NULL
+            yield ops + index
+            unforeseeable.discard(constant("op_attend"))  # what follows is fetched in spare time
+        index += 1 + op.companions

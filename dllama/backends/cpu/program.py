@@ -1,11 +1,12 @@
 """A graph on the CPU: compiled once, then one native call a segment."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from dllama.backends.cpu.compiler import aim_at_router, compile_segments
+from dllama.backends.cpu.compiler import NativeSegment, aim_at_router, compile_segments
 from dllama.backends.cpu.lent_pages import page_views
 from dllama.backends.cpu.library import NULL, Native, check, chosen_kernels, core, ffi, new, pointer
 from dllama.backends.cpu.lowerings import LOWERINGS
@@ -20,6 +21,21 @@ from dllama.graph.graph import Graph
 from dllama.graph.long_steps import BorrowedAttend
 from dllama.graph.passes import require_lowerings
 from dllama.graph.step import MAX_CANDIDATES, Candidates, Step, last_seen
+
+
+@dataclass(slots=True)
+class Bound:
+    """Runs any of a program's segments on some rows of the present step."""
+
+    step: Native
+    segments: Sequence[NativeSegment]
+    threads: Threads
+    kept_alive: object  # what the step points to
+
+    def __call__(self, segment: int) -> None:
+        ops = self.segments[segment].ops
+        if status := core().dl_run(self.threads.machine, ops, len(ops), self.step):
+            check(status)
 
 
 class CpuProgram:
@@ -118,13 +134,13 @@ class CpuProgram:
 
     def bind(
         self, rows: slice, buffers: Mapping[str, Floats], outbox: Outbox | None = None
-    ) -> Callable[[int], None]:
-        """What runs a segment on some rows of the present step, in place on the caller's buffers.
+    ) -> Bound:
+        """Its segments then run in place on the caller's buffers.
 
         With an outbox, the output goes there, and perhaps not to its buffer. This is `submit` with
         little Python: the weights have swept it out of the caches, so it costs several times more.
         """
-        resources, segments, threads = self._resources, self._segments, self.threads
+        resources, segments = self._resources, self._segments
         first, stop, _ = rows.indices(self._step.all_rows)
         step = new("Step *", self._step[0])
         step.first_row, step.rows = first, stop - first
@@ -136,14 +152,8 @@ class CpuProgram:
             step.outbox = outbox.native
         if segments:
             self._output = segments[-1].output  # the logits, if there are any
-        run, pointed_to = core().dl_run, (self, resources, addresses, [*buffers.values()], outbox)
-
-        def run_segment(index: int, _kept_alive: object = pointed_to) -> None:
-            ops = segments[index].ops
-            if status := run(threads.machine, ops, len(ops), step):
-                check(status)
-
-        return run_segment
+        pointed_to = self, resources, addresses, [*buffers.values()], outbox
+        return Bound(step, segments, self.threads, pointed_to)
 
     def _addresses_with(self, buffers: Mapping[str, Floats], rows: int) -> Native:
         resources, addresses = self._resources, new(ffi.typeof(self._buffers), len(self._buffers))

@@ -9,10 +9,25 @@ from dllama.graph.arrays import Floats
 from dllama.graph.graph import FloatType
 
 Packed = bytearray | memoryview
-Summer = Callable[[Sequence[Packed]], None]  # takes parts in order, and trusts their sizes
 _BLOCK = 32
 _CODE_BYTES = {"q80": 1, "f16": 2, "f32": 4}  # "f16" stands for codes, which cannot overflow
 _first_byte = partial(ffi.from_buffer, ffi.typeof("uint8_t *"))
+
+
+class Summer:
+    """Adds up parts behind a header. It takes them in order, and trusts their sizes."""
+
+    def __init__(
+        self, sums: Sequence[Fields], start: int, machine: Native, targets: object
+    ) -> None:
+        self.natives, self._start, self._machine = new("WireSum[]", sums), start, machine
+        self._slots = [(sum.parts, index) for sum in self.natives for index in range(sum.count)]
+        self._kept_alive = targets
+
+    def __call__(self, parts: Sequence[Packed]) -> None:
+        for (addresses, index), part in zip(self._slots, parts, strict=True):
+            addresses[index] = _first_byte(part) + self._start
+        core().dl_sum(self._machine, self.natives, len(self.natives))
 
 
 class WireFormat:
@@ -61,17 +76,8 @@ class WireFormat:
         return message, self._summer([fields], parts, message)
 
     def _summer(self, sums: Sequence[Fields], parts_each: int, targets: object) -> Summer:
-        count, start, machine, run = len(sums), len(self._header), self.machine, core().dl_sum
         shared = {"code_bytes": self.code_bytes, "count": parts_each}
-        natives = new("WireSum[]", [fields | shared for fields in sums])
-        slots = [(native.parts, index) for native in natives for index in range(parts_each)]
-
-        def sum_up(parts: Sequence[Packed], _kept_alive: object = targets) -> None:
-            for (addresses, index), part in zip(slots, parts, strict=True):
-                addresses[index] = _first_byte(part) + start
-            run(machine, natives, count)
-
-        return sum_up
+        return Summer([each | shared for each in sums], len(self._header), self.machine, targets)
 
 
 class Outbox:

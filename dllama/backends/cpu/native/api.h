@@ -202,9 +202,11 @@ typedef struct {
     const float *decay, *first;
 } ScalarScan;
 
+enum { READ_AHEAD_PRODUCTS = 2 };
+
 typedef struct {
-    const Op *product; // the first of the next segment
-    int cache_bytes;   // how much of it each thread may fetch
+    const Op *products[READ_AHEAD_PRODUCTS]; // the first of the next segment, or NULL
+    int cache_bytes;                         // how much of them each thread may fetch
 } ReadAhead;
 
 // graph/ops.py says what each computes.

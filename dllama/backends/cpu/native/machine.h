@@ -24,7 +24,7 @@ typedef struct {
     bool has_prepared;                     // that product's input, for itself
     int copied_from;                       // the first row of the batch that it has copied
     int next_task;                         // the task whose weights it has begun to fetch
-    Upcoming upcoming;
+    Upcoming upcoming[READ_AHEAD_PRODUCTS];
 } ThreadState;
 
 // What a scratch area holds. One op's areas are live together; only HANDED_OVER outlives its op.

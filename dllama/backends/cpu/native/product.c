@@ -138,7 +138,7 @@ static Turn take_turn(const Job *job, int task, int thread) {
     Turn turn = {state->streaming_for != job->serial || state->next_task != task,
                  machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : ENDLESS,
                  next < p->batch_count ? max_int(0, p->batches[next].expert - p->batches[next - 1].expert - 1) : 0, 0};
-    atomic_store_explicit(&state->upcoming.stop, 0, memory_order_relaxed);
+    for (int i = 0; i < READ_AHEAD_PRODUCTS; i++) atomic_store_explicit(&state->upcoming[i].stop, 0, memory_order_relaxed);
     // Products that run together take turns in a thread's scratch.
     if (state->streaming_for != job->serial) state->has_prepared = false, state->copied_from = NO_BATCH;
     state->streaming_for = job->serial;

@@ -3,6 +3,7 @@
 #include "thin_product.h"
 
 enum { PIECE_BYTES = WINDOW_BYTES }; // a piece delays what the thread is waiting for
+enum { BURST_BYTES = 16 * CACHE_LINE }; // Zen drops most of a longer burst of prefetches
 static const double MOMENT_SECONDS = 200e-6;
 
 #define LOAD(field) atomic_load_explicit(&(field), memory_order_relaxed)
@@ -41,37 +42,54 @@ static uintptr_t task_start(const Sweep *sweep, int task) {
     return (uintptr_t)matrix->data + (size_t)task * sweep->heights[i] * row_bytes(matrix->format, matrix->columns);
 }
 
-// Deals the tasks as the pool will.
-Status plan_read_ahead(Machine *machine, const Op *op, const Step *step) {
-    if (!op->read_ahead.product || step->rows > TASK_TOKENS) return OK;
-    Sweep sweep = sweep_of(machine, op->read_ahead.product, step->rows);
-    const Matrix *parts = op->read_ahead.product->matmul.parts;
-    uintptr_t twin = is_gated(op->read_ahead.product) ? (uintptr_t)parts[1].data - (uintptr_t)parts[0].data : 0;
-    size_t most = op->read_ahead.cache_bytes / (twin ? 2 : 1);
+// Deals the tasks as the pool will. Returns the most bytes that a thread got.
+static size_t plan_product(Machine *machine, const Op *product, int rows, int index, size_t room) {
+    Sweep sweep = sweep_of(machine, product, rows);
+    const Matrix *parts = product->matmul.parts;
+    uintptr_t twin = is_gated(product) ? (uintptr_t)parts[1].data - (uintptr_t)parts[0].data : 0;
+    size_t runs = twin ? 2 : 1, longest = 0;
     int dealt = min_int(sweep.tasks, machine->threads);
     for (int thread = 0; thread < dealt; thread++) {
         uintptr_t from = task_start(&sweep, (int64_t)sweep.tasks * thread / dealt);
-        uintptr_t stop = task_start(&sweep, (int64_t)sweep.tasks * (thread + 1) / dealt);
-        Upcoming *upcoming = &machine->states[thread].upcoming;
+        size_t bytes = task_start(&sweep, (int64_t)sweep.tasks * (thread + 1) / dealt) - from;
+        if (bytes > room / runs) bytes = room / runs;
+        if (bytes > longest) longest = bytes;
+        Upcoming *upcoming = &machine->states[thread].upcoming[index];
         STORE(upcoming->next, from - from % WINDOW_BYTES);
         STORE(upcoming->twin, twin);
-        STORE(upcoming->stop, stop - from < most ? stop : from + most);
+        STORE(upcoming->stop, from + bytes);
     }
+    return runs * longest;
+}
+
+Status plan_read_ahead(Machine *machine, const Op *op, const Step *step) {
+    const ReadAhead *ahead = &op->read_ahead;
+    size_t room = step->rows > TASK_TOKENS ? 0 : ahead->cache_bytes;
+    for (int index = 0; room > PIECE_BYTES && index < READ_AHEAD_PRODUCTS && ahead->products[index]; index++)
+        room -= plan_product(machine, ahead->products[index], step->rows, index, room);
     return OK;
 }
 
-bool read_ahead(void *owner, int thread) {
-    Machine *machine = owner;
-    Upcoming *upcoming = &machine->states[thread].upcoming;
+static bool fetch_piece(Upcoming *upcoming, bool fanned) {
     uintptr_t at = LOAD(upcoming->next), stop = LOAD(upcoming->stop), twin = LOAD(upcoming->twin);
     if (at >= stop) return false;
     uintptr_t end = at + PIECE_BYTES / (twin ? 2 : 1);
     STORE(upcoming->next, end);
     for (; at < end; at += CACHE_LINE) {
-        prefetch_run(at, machine->fanned);
-        if (twin) prefetch_run(at + twin, machine->fanned);
+        prefetch_run(at, fanned);
+        if (twin) prefetch_run(at + twin, fanned);
+#if defined(__x86_64__)
+        if (!fanned && at % (BURST_BYTES >> !!twin) == 0) __builtin_ia32_pause();
+#endif
     }
     return true;
+}
+
+bool read_ahead(void *owner, int thread) {
+    Machine *machine = owner;
+    for (int index = 0; index < READ_AHEAD_PRODUCTS; index++)
+        if (fetch_piece(&machine->states[thread].upcoming[index], machine->fanned)) return true;
+    return false;
 }
 
 void dl_read_ahead(Machine *machine, int descriptor) {

@@ -1,0 +1,109 @@
+// Weights sweep Python out of the caches, so its calls would cost a reply's all-reduce as much as the messages do.
+#include "courier.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "machine.h"
+
+enum { DONT_WAIT = 1, SEND_MORE = 2 };
+
+typedef enum { NOTHING, ARRIVED, UNUSUAL } News;
+
+void dl_take_guard(int *guard) {
+    while (__atomic_exchange_n(guard, 1, __ATOMIC_SEQ_CST)) yield_core();
+}
+
+void dl_drop_guard(int *guard) { __atomic_store_n(guard, 0, __ATOMIC_SEQ_CST); }
+
+// The caller sends it again after a failure, so a signal must not leave a name without its message.
+static bool send_to(const Zmq *zmq, const Way *way, const Station *station) {
+    if (way->name && zmq->send(way->socket, way->name, way->name_size, DONT_WAIT | SEND_MORE) < 0) return false;
+    while (zmq->send(way->socket, station->message, station->size, DONT_WAIT) < 0)
+        if (!way->name || errno != EINTR) return false;
+    return true;
+}
+
+static Peer *named_sender(Courier *courier) {
+    size_t size = courier->zmq.msg_size(&courier->sender);
+    const void *name = courier->zmq.msg_data(&courier->sender);
+    for (Peer *peer = courier->peers; peer < courier->peers + courier->peer_count; peer++)
+        if (peer->incoming.name_size == size && !memcmp(peer->incoming.name, name, size)) return peer;
+    return NULL;
+}
+
+// From the socket on which that peer's messages come, whoever sent it.
+static News take_in(Courier *courier, Peer *peer, const Station *station) {
+    const Zmq *zmq = &courier->zmq;
+    if (peer->incoming.name) {
+        if (zmq->msg_recv(&courier->sender, peer->incoming.socket, DONT_WAIT) < 0) return NOTHING;
+        courier->has_sender = true;
+        peer = named_sender(courier);
+        if (!peer || peer->count == HELD_FRAMES) return UNUSUAL;
+    }
+    Frame *frame = &peer->held[(peer->first + peer->count) % HELD_FRAMES];
+    if (zmq->msg_recv(frame, peer->incoming.socket, DONT_WAIT) < 0) return courier->has_sender ? UNUSUAL : NOTHING;
+    courier->has_sender = false;
+    peer->count++;
+    bool is_sum = zmq->msg_size(frame) >= courier->header_size &&
+                  !memcmp(zmq->msg_data(frame), station->message, courier->header_size);
+    return is_sum && !zmq->msg_more(frame) ? ARRIVED : UNUSUAL;
+}
+
+static bool await(Courier *courier, Peer *peer, const Station *station) {
+    for (double deadline = 0; !peer->count;) {
+        News news = take_in(courier, peer, station);
+        if (news == UNUSUAL) return false;
+        if (news == ARRIVED) continue;
+        double now = seconds_now();
+        if (!deadline) deadline = now + courier->spin_seconds;
+        if (now > deadline || now < courier->crowded_until) return false;
+        yield_core();
+        if (seconds_now() > now + courier->slice_seconds) courier->crowded_until = now + courier->crowded_seconds;
+        if (courier->machine) read_ahead(courier->machine, 0);
+    }
+    return true;
+}
+
+static bool all_reduce(Courier *courier, const Station *station) {
+    const Zmq *zmq = &courier->zmq;
+    Peer *peers = courier->peers, *end = peers + courier->peer_count;
+    WireSum *sum = station->sum;
+    for (courier->sent = 0; courier->sent < courier->peer_count; courier->sent++) {
+        if (!send_to(zmq, &peers[courier->sent].outgoing, station)) return false;
+        courier->bytes_sent += station->size;
+    }
+    if (courier->only_sends) return false;
+    for (int place = 0; place < sum->count; place++) sum->parts[place] = station->message + courier->header_size;
+    for (Peer *peer = peers; peer < end; peer++) {
+        Frame *frame = &peer->held[peer->first];
+        if (!await(courier, peer, station) || zmq->msg_size(frame) != station->size) return false;
+        sum->parts[peer->place] = (const uint8_t *)zmq->msg_data(frame) + courier->header_size;
+    }
+    dl_sum(courier->machine, sum, 1);
+    for (Peer *peer = peers; peer < end; peer++) {
+        zmq->msg_close(&peer->held[peer->first]);
+        zmq->msg_init(&peer->held[peer->first]);
+        peer->first = (peer->first + 1) % HELD_FRAMES;
+        peer->count--;
+        courier->bytes_received += station->size;
+    }
+    return true;
+}
+
+Status dl_carry(Courier *courier, const Call *calls, int count, const Station *stations) {
+    for (; courier->next < count; courier->next++) {
+        const Call *call = &calls[courier->next];
+        const Station *station = &stations[call->station];
+        Status status = call->count ? dl_run(courier->machine, call->ops, call->count, station->step) : OK;
+        if (status != OK) return status;
+        if (!station->message) continue;
+        double start = seconds_now();
+        dl_take_guard(courier->guard);
+        bool is_complete = all_reduce(courier, station);
+        dl_drop_guard(courier->guard);
+        courier->seconds += seconds_now() - start;
+        if (!is_complete) break;
+    }
+    return OK;
+}
