@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from time import perf_counter
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from dllama.backends.cpu.threads import Threads
 from dllama.backends.cpu.wire import Outbox, Packed, Summer, WireFormat
 from dllama.cluster.mesh import Mesh
 from dllama.cluster.messages import SUM_HEADER
-from dllama.cluster.sockets import blank_frame, give_way, lent
+from dllama.cluster.sockets import FRAME_BYTES, blank_frame, give_way, lent
 from dllama.graph.arrays import Floats
 from dllama.models.spec import ModelSpec
 from dllama.node.phases import Reduce, Routing
@@ -24,7 +24,8 @@ T = TypeVar("T")
 # Of messages. It queues the next, or else counts its all-reduce as done.
 Round = Callable[[], None]
 _NO_SEGMENT = new("Call[]", 1)
-_SCATTER_VALUES = 1 << 16  # from here on, fewer bytes are worth a second round of messages
+# From here on, fewer bytes are worth a second round of messages. A smaller sum fits one frame.
+_SCATTER_VALUES = 1 << 16
 
 
 class Exchange:
@@ -164,17 +165,21 @@ class Exchange:
     ) -> tuple[Outbox, Reduce]:
         """Each node sums a strip of the rows, and tells the others.
 
-        Each message is answered before its next filling, so all of them can be lent.
+        A strip travels in pieces of one frame, which are never copied: each is answered before its
+        next filling, and so can be lent.
         """
         mesh, peers, strips = self._mesh, self._peers, self._strips(len(total))
-        outbox = Outbox(wire, [len(total[strip]) for strip in strips])
+        most = max((FRAME_BYTES - len(SUM_HEADER)) // wire.row_bytes, 1)
+        pieces = [np.array_split(total[rows], -(-len(total[rows]) // most)) for rows in strips]
+        outbox = Outbox(wire, [len(piece) for strip in pieces for piece in strip])
+        blanks = iter(outbox.messages)
         own_rows, *their_rows = self._from_own(strips)
-        own, *messages = self._from_own(outbox.messages)
-        add_own = wire.adder([total[own_rows]], 1, accumulate)
-        add_theirs = wire.adder([total[rows] for rows in their_rows], 1, accumulate)
-        summed, sum_up = wire.summer(len(total[own_rows]), self._nodes)
-        told = lent(summed)
-        others = [([rank], lent(message)) for rank, message in zip(peers, messages, strict=True)]
+        own_pieces, *their_pieces = self._from_own(pieces)
+        own, *theirs = self._from_own([[next(blanks) for _ in strip] for strip in pieces])
+        add_own = wire.adder(own_pieces, 1, accumulate)
+        add_theirs = wire.adder([*chain(*their_pieces)], 1, accumulate)
+        summers = [wire.summer(len(piece), self._nodes) for piece in own_pieces]
+        others = [([to], lent(m)) for to, strip in zip(peers, theirs, strict=True) for m in strip]
 
         def scatter(routing: Routing | None) -> None:
             for peer, message in others:
@@ -182,9 +187,10 @@ class Exchange:
             self._rounds.append(partial(reduce, routing))
 
         def reduce(routing: Routing | None) -> None:
-            sum_up(self._parts(own))
-            mesh.send_sum(peers, told)
-            add_own([summed])
+            for message, (summed, sum_up) in zip(own, summers, strict=True):
+                sum_up(self._parts(message))
+                mesh.send_sum(peers, lent(summed))
+            add_own([summed for summed, _ in summers])
             if routing:
                 started = perf_counter()
                 routing.route_strip()

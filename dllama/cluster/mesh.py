@@ -28,7 +28,7 @@ from dllama.plan.survey import Link
 
 M = TypeVar("M", bound=Message)
 TICK_MS = 100
-_MAX_QUEUED = 256  # from one node; the protocol never has more than a pipeline's depth under way
+_MAX_QUEUED = 512  # from one node: a pipeline's depth, or the pieces of two strips
 _PINGS = 7
 _PROBE_PIECES, _PIECE_BYTES = 10, 100_000  # one is copied while another travels
 

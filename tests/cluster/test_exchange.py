@@ -35,9 +35,10 @@ class Links:
 
 
 @pytest.mark.parametrize("group", [[0, 1], [1, 2, 4], [0, 1, 2, 3, 4]], ids=len)
-@pytest.mark.parametrize(("rows", "batches"), [(1, 1), (67, 1), (67, 3)])
+@pytest.mark.parametrize(("rows", "batches"), [(1, 1), (67, 1), (67, 3), (682, 2)])
 @pytest.mark.parametrize("accumulate", [True, False])
 def test_every_node_gets_the_same_sum(group, rows, batches, accumulate):
+    """Of 682 rows, two of three strips fill one frame, and the last takes two."""
     queues = {(sender, receiver): SimpleQueue() for sender in group for receiver in group}
     partials = np.random.default_rng(0).standard_normal(
         (5, LAYERS, batches, rows, 1024), np.float32

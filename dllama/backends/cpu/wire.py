@@ -44,7 +44,7 @@ class WireFormat:
         self.width, self._header, self._threads, self._allocate = width, header, threads, allocate
         self.code_bytes = _CODE_BYTES["f32" if width % _BLOCK else kind]
         scales = 0 if self.code_bytes == 4 else width // _BLOCK
-        self._row_bytes = 4 * scales + width * self.code_bytes
+        self.row_bytes = 4 * scales + width * self.code_bytes
 
     @property
     def machine(self) -> Native:
@@ -52,11 +52,11 @@ class WireFormat:
 
     def message(self, rows: int) -> tuple[Packed, list[Native]]:
         """A blank one, and pointers to its rows."""
-        message = self._allocate(len(self._header) + rows * self._row_bytes)
+        message = self._allocate(len(self._header) + rows * self.row_bytes)
         message[: len(self._header)] = self._header
         first, offsets = (
             _first_byte(message),
-            range(len(self._header), len(message), self._row_bytes),
+            range(len(self._header), len(message), self.row_bytes),
         )
         return message, [first + offset for offset in offsets]
 
