@@ -33,7 +33,12 @@ class Guard:
     """Keeps a courier off the sockets while another thread uses one."""
 
     def __init__(self) -> None:
-        self.native = new("int *")
+        self.native = new("Guard *")
+
+    @property
+    def turns(self) -> int:
+        """Changes while a courier keeps coming back to the sockets."""
+        return int(self.native.turns)
 
     def __enter__(self) -> None:
         core().dl_take_guard(self.native)
@@ -100,7 +105,7 @@ class Courier:
         return bytes(self._copy(ffi.addressof(self._native, "sender"))) if had else None
 
     def take_messages(self) -> list[tuple[int, memoryview]]:
-        """With their senders' ranks. The last one's later frames still lay in its socket."""
+        """With their senders' ranks. The last one's later frames still lie in its socket."""
         messages = []
         for native, peer in zip(self._natives, self._peers, strict=True):
             while native.count:

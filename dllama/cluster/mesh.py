@@ -39,7 +39,7 @@ class Mesh(ABC):
         self.connections: dict[int, Connection] = {}
         self.bytes_sent = self.bytes_received = 0
         self._inboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
-        self._poller, self._guard = zmq.Poller(), Guard()
+        self._poller, self.guard = zmq.Poller(), Guard()
 
     @abstractmethod
     def pump(self, wait_ms: int = TICK_MS) -> bool:
@@ -117,7 +117,7 @@ class Mesh(ABC):
         if not zmq_functions():
             return None
         peers = [Peer(rank, place, *self._ways(rank)) for rank, place in places.items()]
-        return Courier(peers, self._guard, threads)
+        return Courier(peers, self.guard, threads)
 
     def has_unread(self, ranks: Sequence[int]) -> bool:
         return any(map(self._inboxes.get, ranks))

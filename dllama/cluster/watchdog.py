@@ -76,8 +76,8 @@ class Watchdog:
         while not listener.context.closed:
             time.sleep(_TICK_SECONDS)
             now = self._clocks()
-            stalled = stalled + _own_time(before, now) if turns == listener.turns else 0.0
-            before, turns, step = now, listener.turns, self.step_allowance
+            stalled = stalled + _own_time(before, now) if turns == self._turns() else 0.0
+            before, turns, step = now, self._turns(), self.step_allowance
             limit = m.STUCK_TIMEOUTS * self._timeout
             if stalled > limit + (_OTHER_WORK_SECONDS if step is None else step):
                 self._give_up(stalled, turns)
@@ -86,6 +86,10 @@ class Watchdog:
                 self._send_sign(mesh)
             if not self._mesh:
                 next_sign = 0.0
+
+    def _turns(self) -> int:
+        mesh = self._mesh
+        return self._listener.turns + (mesh.guard.turns if mesh else 0)
 
     def _send_sign(self, mesh: WorkerMesh) -> None:
         mesh.owes_sign = True  # for the working thread, if it has the links
@@ -99,7 +103,7 @@ class Watchdog:
 
     def _give_up(self, stalled: float, turns: int) -> None:
         with self._listener.lock:
-            if turns != self._listener.turns:
+            if turns != self._turns():
                 return
             reason = f"it made no progress for {stalled:.0f} s, as when a GPU's driver hangs"
             log.error("Starting this worker again: %s.", reason)

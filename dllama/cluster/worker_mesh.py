@@ -94,7 +94,7 @@ class WorkerMesh(Mesh):
 
     def tell_root(self, message: m.Encodable) -> None:
         """From any thread, and whether the root is there or not."""
-        with self._listener.lock, self._guard:
+        with self._listener.lock, self.guard:
             self._listener.send(self._root, m.encode(message))
 
     def take_over(self, courier: Courier) -> None:

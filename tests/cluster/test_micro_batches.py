@@ -1,5 +1,7 @@
 """Long steps, whose micro-batches overlap their all-reduces, compute what one node does."""
 
+import sys
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -59,6 +61,7 @@ def test_micro_batches_change_nothing(workers, name, count):
     assert_same(workers[:count], CONFIGS[name])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no courier")
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_root_without_a_courier_gets_the_same_bits_from_workers_with_one(
     workers, name, monkeypatch

@@ -36,7 +36,7 @@ sanitize: $(BUILD)/sanitize/library.so $(BUILD)/sanitize/slow_core
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		$(PYTEST) -p other_build -s $(PARITY) tests/backends/cpu/test_wire.py tests/backends/cpu/test_bind.py \
 		tests/backends/cpu/test_tiles.py tests/backends/test_stream_ops.py tests/engine/test_sampling.py \
-		-k "cpu and not amx and (not avx-vnni or extremes or batch)"
+		tests/cluster/test_courier.py -k "(cpu or courier) and not amx and (not avx-vnni or extremes or batch)"
 
 clang: $(BUILD)/clang/library.so
 	$(IN_ROOT) LIBRARY=$< $(PYTEST) -p other_build $(PARITY) -k cpu

@@ -10,11 +10,11 @@ enum { DONT_WAIT = 1, SEND_MORE = 2 };
 
 typedef enum { NOTHING, ARRIVED, UNUSUAL } News;
 
-void dl_take_guard(int *guard) {
-    while (__atomic_exchange_n(guard, 1, __ATOMIC_SEQ_CST)) yield_core();
+void dl_take_guard(Guard *guard) {
+    while (__atomic_exchange_n(&guard->is_taken, 1, __ATOMIC_SEQ_CST)) yield_core();
 }
 
-void dl_drop_guard(int *guard) { __atomic_store_n(guard, 0, __ATOMIC_SEQ_CST); }
+void dl_drop_guard(Guard *guard) { __atomic_store_n(&guard->is_taken, 0, __ATOMIC_SEQ_CST); }
 
 // The caller sends it again after a failure, so a signal must not leave a name without its message.
 static bool send_to(const Zmq *zmq, const Way *way, const Station *station) {
@@ -65,7 +65,8 @@ static bool await(Courier *courier, Peer *peer, const Station *station) {
     return true;
 }
 
-static bool all_reduce(Courier *courier, const Station *station) {
+// True if all parts of the sum are then in place.
+static bool swap(Courier *courier, const Station *station) {
     const Zmq *zmq = &courier->zmq;
     Peer *peers = courier->peers, *end = peers + courier->peer_count;
     WireSum *sum = station->sum;
@@ -80,10 +81,19 @@ static bool all_reduce(Courier *courier, const Station *station) {
         if (!await(courier, peer, station) || zmq->msg_size(frame) != station->size) return false;
         sum->parts[peer->place] = (const uint8_t *)zmq->msg_data(frame) + courier->header_size;
     }
-    dl_sum(courier->machine, sum, 1);
-    for (Peer *peer = peers; peer < end; peer++) {
-        zmq->msg_close(&peer->held[peer->first]);
-        zmq->msg_init(&peer->held[peer->first]);
+    return true;
+}
+
+static bool all_reduce(Courier *courier, const Station *station) {
+    dl_take_guard(courier->guard);
+    __atomic_fetch_add(&courier->guard->turns, 1, __ATOMIC_RELAXED);
+    bool has_parts = swap(courier, station);
+    dl_drop_guard(courier->guard);
+    if (!has_parts) return false;
+    dl_sum(courier->machine, station->sum, 1);
+    for (Peer *peer = courier->peers; peer < courier->peers + courier->peer_count; peer++) {
+        courier->zmq.msg_close(&peer->held[peer->first]);
+        courier->zmq.msg_init(&peer->held[peer->first]);
         peer->first = (peer->first + 1) % HELD_FRAMES;
         peer->count--;
         courier->bytes_received += station->size;
@@ -99,9 +109,7 @@ Status dl_carry(Courier *courier, const Call *calls, int count, const Station *s
         if (status != OK) return status;
         if (!station->message) continue;
         double start = seconds_now();
-        dl_take_guard(courier->guard);
         bool is_complete = all_reduce(courier, station);
-        dl_drop_guard(courier->guard);
         courier->seconds += seconds_now() - start;
         if (!is_complete) break;
     }

@@ -48,12 +48,18 @@ typedef struct {
     int count, station;
 } Call;
 
+// What a courier shares with a node's other threads.
+typedef struct {
+    int is_taken; // while the sockets are in use
+    int turns;    // rises with each all-reduce
+} Guard;
+
 typedef struct {
     Frame sender;    // a name from a shared socket
     bool has_sender; // that sender's message is still in the socket
     Zmq zmq;
     Machine *machine; // may be NULL if no call has ops
-    int *guard;       // held while the sockets are in use
+    Guard *guard;
     Peer *peers;      // in the order in which they are sent to
     int peer_count;
     size_t header_size;
@@ -67,5 +73,5 @@ typedef struct {
 // From the `next` call on. At anything slow or unusual it stops early: the caller then takes over what is held,
 // and completes that call's all-reduce.
 EXPORT Status dl_carry(Courier *courier, const Call *calls, int count, const Station *stations);
-EXPORT void dl_take_guard(int *guard);
-EXPORT void dl_drop_guard(int *guard);
+EXPORT void dl_take_guard(Guard *guard);
+EXPORT void dl_drop_guard(Guard *guard);
