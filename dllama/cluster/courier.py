@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import time
 import weakref
 from collections.abc import Sequence
 from functools import cache
@@ -12,7 +13,7 @@ import zmq
 from dllama.backends.cpu.library import NULL, Fields, Native, check, core, ffi, new
 from dllama.backends.cpu.threads import Threads
 from dllama.cluster.messages import SUM_HEADER
-from dllama.cluster.sockets import CROWDED_SECONDS, SLICE_SECONDS, SPIN_SECONDS, Socket, completed
+from dllama.cluster.sockets import SLICE_SECONDS, SPIN_SECONDS, Crowding, Socket, completed
 
 
 class Way(NamedTuple):
@@ -76,9 +77,7 @@ class Courier:
             "peers": self._natives,
             "peer_count": len(peers),
             "header_size": len(SUM_HEADER),
-            "spin_seconds": SPIN_SECONDS,
             "slice_seconds": SLICE_SECONDS,
-            "crowded_seconds": CROWDED_SECONDS,
         }
         self._native = native = new("Courier *", fields)
         frames = [peer.held + at for peer in self._natives for at in range(len(peer.held))]
@@ -92,7 +91,11 @@ class Courier:
         native = self._native
         native.machine = self._threads.machine if self._threads else NULL
         native.next, native.only_sends = first, only_sends
+        native.spin_seconds = SPIN_SECONDS if time.perf_counter() > Crowding.until else 0
         check(core().dl_carry(native, calls, len(calls), stations))
+        if native.lost_slice:
+            native.lost_slice = False
+            Crowding.notice()
         return int(native.next)
 
     def unserved(self) -> list[int]:

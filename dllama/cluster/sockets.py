@@ -27,7 +27,7 @@ Pause = Callable[[int], None]  # yields the core, and returns soon; at once if t
 FRAME_BYTES = 256 << 10
 HEARTBEAT_SHARE = 0.7  # of the timeout: a link that is silent for so long is broken
 _MAX_HEARTBEAT_MS = 250  # often enough for the shortest timeout that the other end may have
-SPIN_SECONDS, SLICE_SECONDS, CROWDED_SECONDS = 0.002, 0.001, 0.1
+SPIN_SECONDS, SLICE_SECONDS, _CROWDED_SECONDS = 0.002, 0.001, 0.1
 _NEXT_HOST_SECONDS = 0.25
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _NEWS = (
@@ -73,12 +73,21 @@ def lent(frame: Raw) -> Raw:
     return cast(Raw, memoryview(frame).obj)
 
 
+class Crowding:
+    """Another program keeps a core for a time slice, which only a sleeper cuts short."""
+
+    until = 0.0  # no wait of this process spins before then
+
+    @classmethod
+    def notice(cls) -> None:
+        cls.until = time.perf_counter() + _CROWDED_SECONDS
+
+
 class _Waiter:
     """Spins for a moment: waking a core that went idle takes longer than a whole all-reduce."""
 
     def __init__(self, socket: Socket) -> None:
-        self._socket, self._crowded_until = socket, 0.0
-        self._descriptor = socket.fileno()
+        self._socket, self._descriptor = socket, socket.fileno()
 
     def first_frame(self, pause: Pause) -> zmq.Frame | None:
         deadline = 0.0
@@ -87,12 +96,11 @@ class _Waiter:
                 return _receive_frame(self._socket, _NOBLOCK, False)
             except zmq.Again:
                 now = time.perf_counter()
-            if not self._crowded_until < now < (deadline := deadline or now + SPIN_SECONDS):
+            if not Crowding.until < now < (deadline := deadline or now + SPIN_SECONDS):
                 return None
             pause(self._descriptor)
-            # Another program keeps a core for a time slice, which only a sleeper cuts short.
             if time.perf_counter() > now + SLICE_SECONDS:
-                self._crowded_until = now + CROWDED_SECONDS
+                Crowding.notice()
 
 
 def _open(context: zmq.Context[Socket], kind: int, timeout: float) -> Socket:

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 import zmq
 
-from dllama.cluster import courier, mesh
+from dllama.cluster import mesh, sockets
 from dllama.cluster import messages as m
 from support.clusters import CPU_ONLY, PROMPT, engine_on
 from support.engines import request_for
 from support.workers import Worker, patched
 
 # So that the courier does its work on a busy test machine too.
-PATIENT = "import dllama.cluster.courier as c; c.SPIN_SECONDS, c.CROWDED_SECONDS = 0.05, 0"
+PATIENT = """
+from dllama.cluster import courier, sockets
+courier.SPIN_SECONDS, courier.SLICE_SECONDS, sockets._CROWDED_SECONDS = 0.05, 1, 0
+"""
 WITHOUT = "from dllama.cluster import mesh; mesh.zmq_functions = lambda: None"
 MANY_SIGNS = """
 import threading, time
@@ -43,7 +46,7 @@ phases._compute = lambda *given: (time.sleep(0.5 * (39 <= next(calls) < 51)), co
 
 @pytest.fixture(autouse=True)
 def patient_root(monkeypatch):
-    monkeypatch.setattr(courier, "CROWDED_SECONDS", 0)
+    monkeypatch.setattr(sockets, "_CROWDED_SECONDS", 0)
 
 
 @contextmanager

@@ -57,9 +57,9 @@ static bool await(Courier *courier, Peer *peer, const Station *station) {
         if (news == ARRIVED) continue;
         double now = seconds_now();
         if (!deadline) deadline = now + courier->spin_seconds;
-        if (now > deadline || now < courier->crowded_until) return false;
+        if (now >= deadline) return false;
         yield_core();
-        if (seconds_now() > now + courier->slice_seconds) courier->crowded_until = now + courier->crowded_seconds;
+        if ((courier->lost_slice = seconds_now() > now + courier->slice_seconds)) return false;
         if (courier->machine) read_ahead(courier->machine, 0);
     }
     return true;

@@ -63,7 +63,8 @@ typedef struct {
     Peer *peers;      // in the order in which they are sent to
     int peer_count;
     size_t header_size;
-    double spin_seconds, slice_seconds, crowded_seconds, crowded_until; // as sockets.py's waiter has them
+    double spin_seconds, slice_seconds; // as sockets.py's waiter has them
+    bool lost_slice; // another program kept the core for that long
     bool only_sends; // the caller has unread messages, which come first
     int next, sent;  // the call that is not complete, and to how many peers its message has gone
     uint64_t bytes_sent, bytes_received;
