@@ -21,7 +21,7 @@ class Summer:
         self, sums: Sequence[Fields], start: int, machine: Native, targets: object
     ) -> None:
         self.natives, self._start, self._machine = new("WireSum[]", sums), start, machine
-        self._slots = [(sum.parts, index) for sum in self.natives for index in range(sum.count)]
+        self._slots = [(each.parts, index) for each in self.natives for index in range(each.count)]
         self._kept_alive = targets
 
     def __call__(self, parts: Sequence[Packed]) -> None:
