@@ -46,7 +46,7 @@ class Exchange:
         self.uncut_rows = uncut_rows
         self._mesh, self._nodes, self._place = mesh, len(group), group.index(rank)
         # Each node sends to the next first, so that no one node gets all its messages last.
-        self._peers = [*group[self._place + 1 :], *group[: self._place]]
+        _, *self._peers = self._from_own([*group])
         self._wires = {
             width: WireFormat(spec.activations, width, SUM_HEADER, threads, blank_frame)
             for width in spec.config.sum_widths

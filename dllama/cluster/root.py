@@ -39,7 +39,7 @@ class Root:
         spec: ModelSpec,
         shards: Mapping[int, Shard],
         keeper: Keeper,
-        uncut_rows: int = 0,
+        uncut_rows: int,
     ) -> None:
         """`shards` are by rank, ascending, and none is empty. The mesh is now this object's."""
         self.spec, self._mesh, self._shards, self._keeper = spec, mesh, shards, keeper

@@ -177,6 +177,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True, dict=True, omit_defaults=Tr
         return tuple(block.sum_width(self.dim) for block in self.blocks)
 
     @property
+    def summed_values(self) -> int:
+        """In all the sums of one token."""
+        return sum(self.sum_widths[sublayer.kind] for sublayer in self.sublayers)
+
+    @property
     def usual_context(self) -> int | None:
         """If a longer context would change the result at every position, or was not trained."""
         limits = [block.usual_context for block in self.blocks]

@@ -29,8 +29,7 @@ def uncut_rows(
     if count < 2 or not config.is_sparse or not all(offer.cpu_threads for _, offer in nodes):
         return 0
     rereading = max(footprint(spec, s).routed / c.cpu_threads for s, c in nodes) / _THREAD_READS
-    values = sum(config.sum_widths[sublayer.kind] for sublayer in config.sublayers)
-    row_bytes = values * VALUE_BYTES[spec.activations] * 2 * (count - 1) / count
+    row_bytes = config.summed_values * VALUE_BYTES[spec.activations] * 2 * (count - 1) / count
     rounds, rows = len(config.sublayers) * min(count - 1, 2), float(MAX_LONG_ROWS)
     for link in links:
         left = rereading - rounds * link.delay

@@ -50,8 +50,7 @@ def reads_of(costs: Costs, shards: Sequence[Shard]) -> Reads:
 class Predictor:
     def __init__(self, costs: Costs, survey: Survey) -> None:
         self._spec, self._survey = costs.spec, survey
-        widths, sublayers = self._spec.config.sum_widths, self._spec.config.sublayers
-        self._summed = sum(widths[sublayer.kind] for sublayer in sublayers)  # values a token
+        self._summed = self._spec.config.summed_values
         self._worst_link = cache(self._find_worst_link)
 
     def predict(self, split: Split, reads: Reads) -> Prediction:

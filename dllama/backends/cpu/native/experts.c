@@ -13,7 +13,7 @@ typedef struct {
     const Op *op;
     const Step *step;
     int32_t *row_of;     // by place
-    Share *shares;       // likewise
+    float *weights;      // likewise
     int32_t *places_of;  // [row][up to `active`], ascending
     int32_t *visited;    // by row: how many those are
     int32_t *next_place; // by expert
@@ -48,7 +48,7 @@ static void sort_visits(Job *job) {
         if (expert == ELSEWHERE) continue;
         int place = job->next_place[expert]++;
         job->row_of[place] = visit / e->active;
-        job->shares[place] = (Share){job->row_of[place], routes[2 * visit + 1]};
+        job->weights[place] = routes[2 * visit + 1];
     }
 }
 
@@ -72,7 +72,7 @@ static void combine_row(const void *argument, int row, int thread) {
             int place = job->places_of[row * e->active + visit];
             const float *result = job->results + (size_t)place * width + first;
             for (int at = 2 * PIECE_BYTES; at < 3 * PIECE_BYTES; at += CACHE_LINE) prefetch_run((uintptr_t)result + at, false);
-            job->kernels->add_scaled(dst + first, result, job->shares[place].weight, min_int(PIECE, width - first));
+            job->kernels->add_scaled(dst + first, result, job->weights[place], min_int(PIECE, width - first));
         }
 }
 
@@ -93,7 +93,7 @@ static Status add_results(Machine *machine, Job *job) {
     if (band) {
         down.dst = row_in(job->step, op->dst, 0), down.dst_stride = op->dst.stride;
         down.accumulate = op->experts.accumulate;
-        return multiply_mixed(machine, &down, (Mixing){job->shares, rows, band});
+        return multiply_mixed(machine, &down, (Mixing){job->row_of, job->weights, rows, band});
     }
     size_t most_bytes = (size_t)rows * op->experts.active * op->dst.width * sizeof(float);
     down.dst = job->results = reserve(machine, PARTIALS, most_bytes), down.dst_stride = op->dst.width;
@@ -107,10 +107,10 @@ static Status add_results(Machine *machine, Job *job) {
 Status run_experts(Machine *machine, const Op *op, const Step *step) {
     size_t visits = step->rows * op->experts.active, counts = 2 * visits + step->rows + op->experts.held;
     Job job = {.kernels = machine->kernels, .op = op, .step = step};
-    job.batches = reserve(machine, SCHEDULE, visits * (sizeof(Batch) + sizeof(Share)) + counts * sizeof(int32_t));
+    job.batches = reserve(machine, SCHEDULE, visits * (sizeof(Batch) + sizeof(float)) + counts * sizeof(int32_t));
     if (!job.batches) return OUT_OF_MEMORY;
-    job.shares = (Share *)(job.batches + visits);
-    job.row_of = (int32_t *)(job.shares + visits);
+    job.weights = (float *)(job.batches + visits);
+    job.row_of = (int32_t *)(job.weights + visits);
     job.places_of = job.row_of + visits;
     job.visited = job.places_of + visits;
     job.next_place = job.visited + step->rows;

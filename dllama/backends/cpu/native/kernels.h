@@ -48,12 +48,6 @@ INLINE size_t sums_place(int row, int tokens) {
     return (row - row % TASK_ROWS) * round_up(tokens, TILE_TOKENS) + row % TASK_ROWS;
 }
 
-// The row of a mixture's output that takes one of an expert's results, and by what factor.
-typedef struct {
-    int32_t row;
-    float weight;
-} Share;
-
 // out[token][lane] (+)= the sum over k of x[token][k] * w[k][lane]. Lanes are rounded up to vectors.
 typedef struct {
     Format format; // of w: F32, F16 or BF16
@@ -161,7 +155,8 @@ struct Kernels {
     void (*quantize)(Format, const float *x, int slices, Slice *out);
     void (*activate)(Activation, float *gate, const float *up, int count);
     void (*add_scaled)(float *sum, const float *x, float factor, int count);
-    void (*add_shares)(float *totals, const float *sums, const Share *, int count); // rows of TASK_ROWS values
+    // totals[row_of[i]] += weights[i] * sums[i], for rows of TASK_ROWS values
+    void (*add_to_rows)(float *totals, const float *sums, const int32_t *row_of, const float *weights, int count);
     void (*to_halves)(const float *x, int count, uint16_t *out);
     void (*widen_keys)(const int8_t *codes, const uint16_t *scales, int dim, float *out);
     void (*widen_values)(const int8_t *codes, const uint16_t *scales, int width, float *out);

@@ -45,7 +45,8 @@ static void mix_batch(const MixedJob *mixed, int index, int first, int stop, int
         Turn turn = {.later = ENDLESS, .gap = row + rows < stop ? 0 : (next.expert - batch.expert) * expert_bytes - band_bytes};
         multiply_part(job, 0, row, rows, batch, turn, thread, sums);
         scale_and_bias(job, 0, row, rows, batch, sums);
-        job->machine->kernels->add_shares(totals, sums, mixed->mixing.shares + batch.first, batch.count);
+        job->machine->kernels->add_to_rows(totals, sums, mixed->mixing.row_of + batch.first,
+                                           mixed->mixing.weights + batch.first, batch.count);
     }
 }
 

@@ -5,12 +5,13 @@
 #include "product.h"
 
 typedef struct {
-    const Share *shares; // one for each input row
-    int rows;            // of dst
-    int band;            // matrix rows a task
+    const int32_t *row_of; // the row of dst that takes each input row's result
+    const float *weights;  // and by what factor
+    int rows;              // of dst
+    int band;              // matrix rows a task
 } Mixing;
 
 // The band that suits so many visits to the experts of `matrix`; 0 if mixing would not pay.
 int mixing_band(const Machine *machine, const Matrix *matrix, int visits, int rows);
-// Like `multiply`, for one part whose input was handed over. A row of dst adds its shares in their order.
+// Like `multiply`, for one part whose input was handed over. A row of dst adds its results in their order.
 Status multiply_mixed(Machine *machine, const Product *product, Mixing mixing);

@@ -63,9 +63,9 @@ static void add_scaled(float *sum, const float *x, float factor, int count) {
     for (; at < count; at++) sum[at] += x[at] * factor;
 }
 
-static void add_shares(float *totals, const float *sums, const Share *shares, int count) {
+static void add_to_rows(float *totals, const float *sums, const int32_t *row_of, const float *weights, int count) {
     for (int at = 0; at < count; at++)
-        add_scaled(totals + shares[at].row * TASK_ROWS, sums + at * TASK_ROWS, shares[at].weight, TASK_ROWS);
+        add_scaled(totals + row_of[at] * TASK_ROWS, sums + at * TASK_ROWS, weights[at], TASK_ROWS);
 }
 
 // For whole vectors.

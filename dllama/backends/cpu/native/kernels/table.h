@@ -34,7 +34,7 @@
     .quantize = quantize, \
     .activate = activate, \
     .add_scaled = add_scaled, \
-    .add_shares = add_shares, \
+    .add_to_rows = add_to_rows, \
     .to_halves = to_halves, \
     .widen_keys = widen_keys, \
     .widen_values = widen_values, \
