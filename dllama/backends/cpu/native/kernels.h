@@ -1,8 +1,8 @@
 // The table of vector routines that each instruction set fills, from the one source in kernels/.
 #pragma once
 
+#include "course.h"
 #include "draw.h"
-#include "prefetch.h"
 
 enum {
     MAX_LANES = 16,
@@ -33,10 +33,7 @@ typedef struct {
 typedef struct {
     Format format;
     const uint8_t *weights;
-    bool fanned;
-    uintptr_t horizon; // prefetches stop here; 0: there are none to speak of
-    size_t jump;       // moves them over experts that are not visited
-    ptrdiff_t gap;     // from the end of these rows to the weights that are read next
+    Course course;
     int rows, columns, tokens;
     const uint8_t *x;              // rows of floats, of bf16 or of Slices
     size_t x_stride, slice_stride; // in bytes

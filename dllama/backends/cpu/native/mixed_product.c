@@ -36,13 +36,11 @@ static void mix_batch(const MixedJob *mixed, int index, int first, int stop, int
     const Job *job = &mixed->job;
     const Product *p = &job->product;
     const Batch batch = p->batches[index], next = p->batches[(index + 1) % p->batch_count];
-    const ptrdiff_t expert_bytes = dl_matrix_bytes(job->machine, p->parts);
-    const ptrdiff_t band_bytes = (stop - first) * row_bytes(p->parts->format, p->parts->columns);
+    const Turn turn = {.later = ENDLESS, .next_expert = next.expert, .first_row = first, .stop_row = stop};
     float *sums = thread_scratch(job->machine, thread);
     fetch_inputs(job, next);
     for (int row = first; row < stop; row += TASK_ROWS, totals += mixed->mixing.rows * TASK_ROWS) {
         const int rows = min_int(TASK_ROWS, stop - row);
-        Turn turn = {.later = ENDLESS, .gap = row + rows < stop ? 0 : (next.expert - batch.expert) * expert_bytes - band_bytes};
         multiply_part(job, 0, row, rows, batch, turn, thread, sums);
         scale_and_bias(job, 0, row, rows, batch, sums);
         job->machine->kernels->add_to_rows(totals, sums, mixed->mixing.row_of + batch.first,

@@ -135,12 +135,13 @@ static Turn take_turn(const Job *job, int task, int thread) {
     const Product *p = &job->product;
     ThreadState *state = &machine->states[thread];
     int next = task / job->batch_tasks + 1;
-    Turn turn = {state->streaming_for != job->serial || state->next_task != task,
-                 machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : ENDLESS,
-                 next < p->batch_count ? max_int(0, p->batches[next].expert - p->batches[next - 1].expert - 1) : 0, 0};
-    for (int i = 0; i < READ_AHEAD_PRODUCTS; i++) atomic_store_explicit(&state->upcoming[i].stop, 0, memory_order_relaxed);
-    // Products that run together take turns in a thread's scratch.
-    if (state->streaming_for != job->serial) state->has_prepared = false, state->copied_from = NO_BATCH;
+    Turn turn = {.first = state->streaming_for != job->serial || state->next_task != task,
+                 .later = machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : ENDLESS,
+                 .next_expert = p->batches ? p->batches[min_int(next, p->batch_count - 1)].expert : 1};
+    if (state->streaming_for != job->serial) {
+        state->has_prepared = false, state->copied_from = NO_BATCH; // products that run together share its scratch
+        end_read_ahead(state);
+    }
     state->streaming_for = job->serial;
     state->next_task = task + 1;
     return turn;
@@ -151,24 +152,25 @@ void multiply_part(const Job *job, int part, int first_row, int rows, Batch batc
     const Matrix *matrix = &job->product.parts[part];
     const Input *input;
     const uint8_t *x = prepared_batch(job, part, batch, thread, &input);
-    size_t expert_bytes = batch.expert || turn.skipped ? dl_matrix_bytes(job->machine, matrix) : 0;
-    size_t stride = row_bytes(matrix->format, matrix->columns);
+    const size_t stride = job->row_bytes[part], expert_bytes = job->expert_rows[part] * stride;
     const uint8_t *weights = matrix->data + batch.expert * expert_bytes + first_row * stride;
-    uintptr_t stop = (uintptr_t)weights + (1 + turn.later) * job->height * stride;
-    bool fanned = job->machine->fanned;
+    const int stop_row = turn.stop_row ? turn.stop_row : job->expert_rows[part];
+    const uintptr_t stop = (uintptr_t)weights + (1 + turn.later) * job->height * stride;
+    const bool fanned = job->machine->fanned;
     if (fanned && turn.first && input->format != BF16) start_fanned_run((uintptr_t)weights, stop);
-    bool looks_past_end = (matrix->rows - first_row - rows / 2) * stride < lookahead(fanned);
-    size_t jump = looks_past_end ? turn.skipped * expert_bytes : 0;
-    jump += turn.gap;
     bool in_order = LAYOUTS[matrix->format].values <= SLICE; // larger blocks are read back and forth
     bool unaided = job->machine->unaided && in_order && batch.count == 1;
     Strips strips = {
         .format = matrix->format,
         .weights = weights,
-        .fanned = fanned,
-        .horizon = unaided ? 0 : fanned ? round_up(stop + jump, WINDOW_BYTES) : UINTPTR_MAX,
-        .jump = jump,
-        .gap = turn.gap,
+        .course = {
+            .rows = stop_row - turn.first_row,
+            .rows_before = first_row - turn.first_row,
+            .end = (uintptr_t)weights + (stop_row - first_row) * stride,
+            .onward = (uintptr_t)matrix->data + turn.next_expert * expert_bytes + turn.first_row * stride,
+            .horizon = unaided ? 0 : stop,
+            .fanned = fanned,
+        },
         .rows = rows,
         .columns = matrix->columns,
         .tokens = batch.count,
@@ -338,6 +340,11 @@ static int cut_into_tasks(Job *job) {
 
 bool plan_job(Machine *machine, const Product *p, Job *job) {
     *job = (Job){.machine = machine, .product = *p, .serial = ++machine->products};
+    for (int part = 0; part < p->part_count; part++) {
+        const Matrix *matrix = &p->parts[part];
+        job->row_bytes[part] = row_bytes(matrix->format, matrix->columns);
+        job->expert_rows[part] = (int)round_up(matrix->rows, strip_rows(machine->kernels->lanes, matrix->format));
+    }
     job->row_count = round_up(p->parts[0].columns, MAX_LANES);
     job->prepared_rows = p->picks ? p->picked_from : p->rows;
     job->input_bytes = lay_out_inputs(job, job->prepared_rows, !p->picks, job->inputs);

@@ -15,6 +15,8 @@ typedef struct {
     Machine *machine;
     Product product;
     Input inputs[MAX_PARTS], copies[MAX_PARTS], handed;
+    size_t row_bytes[MAX_PARTS];
+    int expert_rows[MAX_PARTS]; // in whole strips
     int64_t serial;
     uint8_t *shared; // the prepared inputs; NULL if each thread has its own
     bool prepares;   // `shared` is still to be filled
@@ -32,8 +34,8 @@ enum { ENDLESS = INT16_MAX }; // later tasks
 typedef struct {
     bool first;
     int later;
-    int skipped;   // the experts between this batch's and the next one's
-    ptrdiff_t gap; // in a band: the bytes between these weights and the next
+    int next_expert;
+    int first_row, stop_row; // it takes these of each expert; 0 and 0 for all
 } Turn;
 
 // Cuts a product into tasks and decides where its input lies. False if memory is refused.

@@ -92,6 +92,16 @@ bool read_ahead(void *owner, int thread) {
     return false;
 }
 
+void end_read_ahead(ThreadState *state) {
+    Upcoming *upcoming = state->upcoming;
+    for (; upcoming < state->upcoming + READ_AHEAD_PRODUCTS - 1; upcoming++) {
+        STORE(upcoming->next, LOAD(upcoming[1].next));
+        STORE(upcoming->twin, LOAD(upcoming[1].twin));
+        STORE(upcoming->stop, LOAD(upcoming[1].stop));
+    }
+    STORE(upcoming->stop, 0);
+}
+
 void dl_read_ahead(Machine *machine, int descriptor) {
     double deadline = seconds_now() + MOMENT_SECONDS;
     do {

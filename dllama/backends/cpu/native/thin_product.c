@@ -22,7 +22,7 @@ static void multiply_stretch(const void *argument, int task, int thread) {
     job->multiply(&(Strips){
         .format = F32,
         .weights = job->matrix->data + (task / job->stretches * columns + first) * job->height * sizeof(float),
-        .horizon = UINTPTR_MAX,
+        .course.horizon = UINTPTR_MAX,
         .rows = job->height,
         .columns = min_int(THIN_STRETCH, columns - first),
         .tokens = job->tokens,

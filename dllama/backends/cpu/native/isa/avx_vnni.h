@@ -37,7 +37,7 @@ INLINE void vnni_tile_like(Format like, int tokens, const Tile *tile) {
                     dots[t][p] = is_signed ? (Ints)e->groups[0].minimum[p]
                                            : splat_int(zero_of(like) ? INPUT(t)->groups[group].start : dot_origin());
             UNROLLED for (int j = group * steps; j < (group + 1) * steps; j++) {
-                prefetch_for_step(like, true, j, ahead);
+                prefetch_for_pass(j, ahead);
                 UNROLLED for (int t = 0; t < tokens; t++) {
                     Words four = (Words)splat_int(read_int(INPUT(t)->codes + 4 * j));
                     UNROLLED for (int p = 0; p < PANELS; p++)

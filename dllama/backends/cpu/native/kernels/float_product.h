@@ -83,7 +83,7 @@ static void multiply_floats(const Strips *s) {
                 .out = s->sums + row,
                 .out_stride = TASK_ROWS,
                 .accumulate = column > 0,
-                .ahead = quantized || !s->horizon ? 0 : FLOAT_AHEAD,
+                .ahead = quantized || !s->course.horizon ? 0 : FLOAT_AHEAD,
             });
             w += bytes;
         }

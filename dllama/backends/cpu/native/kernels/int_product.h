@@ -11,12 +11,6 @@ enum {
 };
 
 typedef struct {
-    uintptr_t next, horizon; // from where, and how far
-    size_t pace;             // bytes for each slice
-    bool fanned;
-} Prefetch;
-
-typedef struct {
     Format format;
     const uint8_t *weights; // a strip's blocks, or Expanded slices
     const uint8_t *x;
@@ -50,10 +44,18 @@ INLINE Unpacked fetch(Format format, bool expanded, const uint8_t *block, int pa
 INLINE int slice_bytes(Format format) { return LAYOUTS[format].bytes * STRIP * SLICE / LAYOUTS[format].values; }
 
 // Step j's part of a slice's prefetches. In one burst, or into L1, they halve Zen's rate on K-quants.
-INLINE void prefetch_for_step(Format format, bool expanded, int j, Prefetch ahead) {
-    const int lines = expanded ? 4 : ceil_div(slice_bytes(format), CACHE_LINE);
-    UNROLLED for (int line = j * lines / 8; line < (j + 1) * lines / 8; line++)
-        prefetch_run(ahead.next + line * (ahead.pace / lines), !expanded && ahead.fanned);
+INLINE void prefetch_for_step(Format format, int j, Prefetch *ahead) {
+    const int lines = ceil_div(slice_bytes(format), CACHE_LINE);
+    UNROLLED for (int line = j * lines / 8; line < (j + 1) * lines / 8; line++) {
+        prefetch_run(ahead->next, false);
+        ahead->next += ahead->spread;
+        __asm__("" : "+r"(ahead->next)); // or GCC keeps each line's address apart, and runs out of registers
+    }
+}
+
+// Likewise in one of the passes over an unpacked copy, which share that work.
+INLINE void prefetch_for_pass(int j, Prefetch ahead) {
+    if (j % 2) prefetch_run(ahead.next + j / 2 * (ahead.pace / 4), false);
 }
 
 INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8_t *block, int slice,
@@ -75,7 +77,7 @@ INLINE void multiply_slice(Format format, bool expanded, int tokens, const uint8
             UNROLLED for (int p = 0; p < PANELS; p++) dots[t][p] = dot_begin(START(t));
         UNROLLED for (int step = 0; step < steps; step++) {
             int j = group * steps + step;
-            prefetch_for_step(format, expanded, j, ahead);
+            expanded ? prefetch_for_pass(j, ahead) : prefetch_for_step(format, j, &ahead);
             Words codes[PANELS];
             UNROLLED for (int p = 0; p < PANELS; p++)
                 codes[p] = fetch(format, expanded || on_grid, block, p, slice, j).codes;
@@ -101,7 +103,6 @@ INLINE void multiply_tile(Format format, bool expanded, int tokens, const Tile *
     const int block_slices = expanded ? 1 : LAYOUTS[format].values / SLICE;
     const int block_bytes = expanded ? (int)sizeof(Expanded) : LAYOUTS[format].bytes * STRIP;
     Prefetch ahead = tile->prefetch;
-    if (tokens == 1) ahead.pace = slice_bytes(format); // it is never one of several passes
     const uint8_t *block = tile->weights, *x = tile->x;
     Floats sums[MAX_TILE_TOKENS][PANELS];
     UNROLLED for (int t = 0; t < tokens; t++)
@@ -111,7 +112,7 @@ INLINE void multiply_tile(Format format, bool expanded, int tokens, const Tile *
 #define NEXT_SLICE \
     { \
         multiply_slice(format, expanded, tokens, block, slice, x, tile->x_stride, ahead, sums); \
-        if (expanded || ahead.next < ahead.horizon) ahead.next += ahead.pace; \
+        ahead.next += ahead.pace; \
         x += sizeof(Slice); \
     }
         // Unrolling makes the unpacking's shifts constant, which only a lone token has to care about.
@@ -175,9 +176,8 @@ static void multiply_expanded(const Batching *b, const Strips *s, const uint8_t 
         EXPAND[s->format](strip, 0, count, copy);
         if (b->prepare) b->prepare(s->format, copy, count);
         strip += row_bytes(s->format, count * SLICE) * STRIP;
-        bool is_last = strip >= s->weights + s->rows * row_bytes(s->format, s->columns);
         Tile tile = {.format = s->format, .weights = (const uint8_t *)copy, .x_stride = s->x_stride,
-                     .slices = count, .accumulate = first > 0, .prefetch.next = (uintptr_t)strip + is_last * s->gap,
+                     .slices = count, .accumulate = first > 0, .prefetch.next = along(&s->course, (uintptr_t)strip),
                      .prefetch.pace = ceil_div(slice_bytes(s->format), tokens / step)};
         for (int token = 0; token < tokens;) {
             bool is_short = (tokens - token) % step;
@@ -190,25 +190,36 @@ static void multiply_expanded(const Batching *b, const Strips *s, const uint8_t 
     }
 }
 
-// Several passes share the fetching of the next strip, so that memory is busy during all of them.
-static void multiply_streaming(const Strips *s, const uint8_t *strip, int token, float *sums) {
-    const size_t strip_bytes = row_bytes(s->format, s->columns) * STRIP;
+// Several passes share the fetching, so that memory is busy during all of them.
+static void multiply_lap(const Strips *s, Lap lap, Prefetch ahead, int slice, int token, float *sums) {
     const int passes = ceil_div(s->tokens - token, STREAM_TOKENS);
-    // A block is not read in order (its scales come last), so all of it has to arrive before its turn.
-    size_t ahead = passes > 1 ? strip_bytes : (size_t)LAYOUTS[s->format].bytes * STRIP;
-    ahead += lookahead(s->fanned) + s->jump;
-    for (int pass = 0; pass < passes; pass++) {
-        int count = ceil_div(s->tokens - token, passes - pass);
+    if (passes > 1) ahead.pace = ceil_div(ahead.pace, passes), ahead.spread /= s->course.fanned ? 1 : passes;
+    for (int pass = 0; pass < passes; pass++, ahead.next += lap.count * ahead.pace) {
+        int count = passes > 1 ? ceil_div(s->tokens - token, passes - pass) : s->tokens - token;
         TILES[s->format].streaming[count - 1](&(Tile){
-            .weights = strip,
-            .x = s->x + token * s->x_stride,
+            .weights = (const uint8_t *)lap.start,
+            .x = s->x + token * s->x_stride + slice * sizeof(Slice),
             .x_stride = s->x_stride,
             .sums = sums + token * TASK_ROWS,
-            .slices = s->columns / SLICE,
-            .prefetch = {(uintptr_t)strip + ahead + strip_bytes * pass / passes, s->horizon,
-                         ceil_div(slice_bytes(s->format), passes), s->fanned},
+            .slices = lap.count,
+            .accumulate = slice > 0,
+            .prefetch = ahead,
         });
         token += count;
+    }
+}
+
+static void multiply_streaming(const Strips *s, const uint8_t *strip, int row, int token) {
+    const Course *course = &s->course;
+    const int slices = s->columns / SLICE, bytes = slice_bytes(s->format), block = LAYOUTS[s->format].values / SLICE;
+    const int first = (course->rows_before + row) / STRIP * slices, in_leg = ceil_div(course->rows, STRIP) * slices;
+    // A block is not read in order (its scales come last), so all of it has to arrive before its turn.
+    const size_t distance = (size_t)(s->tokens - token > STREAM_TOKENS ? slices : block) * bytes + lookahead(false);
+    for (int slice = 0; slice < slices;) {
+        Lap lap = {(uintptr_t)strip + (size_t)slice * bytes, first + slice, slices - slice, in_leg, bytes, block};
+        Prefetch ahead = course->fanned ? aim_fanned(course, &lap) : aim_straight(course, &lap, distance);
+        multiply_lap(s, lap, ahead, slice, token, s->sums + row);
+        slice += lap.count;
     }
 }
 
@@ -219,7 +230,7 @@ static void multiply_slices_by(const Batching *batching, const Strips *s) {
     for (int row = 0; row < s->rows; row += STRIP) {
         const uint8_t *strip = s->weights + row * row_bytes(s->format, s->columns);
         if (tiled) multiply_expanded(batching, s, strip, tiled, s->sums + row);
-        multiply_streaming(s, strip, tiled, s->sums + row);
+        if (tiled < s->tokens) multiply_streaming(s, strip, row, tiled);
     }
 }
 

@@ -162,8 +162,7 @@ static void multiply_tiles(const Strips *s) {
             size_t upcoming = (row + STRIP) * stride;
             if (row + STRIP < s->rows) upcoming += first * per_slice;
             else if (stop < slices) upcoming = stop * per_slice;
-            else upcoming += s->gap;
-            multiply_band(s, row, first, stop, (uintptr_t)s->weights + upcoming);
+            multiply_band(s, row, first, stop, along(&s->course, (uintptr_t)s->weights + upcoming));
         }
     stop_tiles();
 }
