@@ -70,12 +70,12 @@ class ModelSpec(Struct, frozen=True, dict=True):
             for pool in self.config.pools
         )
 
-    @property
+    @cached_property
     def most_rows(self) -> int:
         """Of a step."""
         return most_rows(self.config.pools, self.context, self.step_rows)
 
-    @property
+    @cached_property
     def logit_rows(self) -> int:
         """The most rows of a step whose logits may be wanted. With a head, a power of two."""
         if self.config.pooling:

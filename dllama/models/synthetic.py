@@ -195,6 +195,8 @@ class _RandomTensor:
             run = pool[first : first + len(result) - filled]
             result[filled : filled + len(run)] = run
             filled, first = filled + len(run), 0
+        if self.name.endswith(".ffn_gate_inp.weight"):  # as releases have it: bf16 values in f32
+            result.view(np.uint32)[:] &= 0xFFFF0000
         return result.reshape(-1, row_bytes)
 
     def release(self, expert: int, start: int, stop: int) -> None:

@@ -93,7 +93,8 @@ class StepLoop:
         self._only_cpu = next((p for p in programs if isinstance(p, CpuProgram)), None)
         if len(programs) > 1:
             self._only_cpu = None
-        # By their first phase and number: how many of those native code can run, and its calls.
+        # By the first of some phases, and their number. A look at each would delay every token.
+        self._targets: dict[tuple[Phase, int], list[str]] = {}
         self._scripts: dict[tuple[Phase, int], tuple[int, Native]] = {}
 
     def read_routers_ahead(self, phases: Sequence[Phase]) -> None:
@@ -154,11 +155,10 @@ class StepLoop:
 
     def _carry(self, phases: Sequence[Phase], batch: _MicroBatch, peers: Peers) -> Sequence[Phase]:
         """Leaves the first phases to native code, which knows no head. Returns the rest."""
-        paths = {name: batch.paths[name] for name in sorted(batch.paths)}
-        stations = [(path.compute, path.outbox) for path in paths.values() if path.compute]
+        stations = [(path.compute, path.outbox) for path in batch.paths.values() if path.compute]
         stations += [(batch.host, None)] if batch.host else []
         if (key := (phases[0], len(phases))) not in self._scripts:
-            self._scripts[key] = _script(phases, [*paths], [bound for bound, _ in stations])
+            self._scripts[key] = _script(phases, [*batch.paths], [bound for bound, _ in stations])
         count, calls = self._scripts[key]
         peers.carry(calls, stations)
         return phases[count:]
@@ -171,7 +171,7 @@ class StepLoop:
         peers: Peers | None,
         cuts: Sequence[slice],
     ) -> list[_MicroBatch]:
-        targets = {phase.all_reduce.target for phase in phases if phase.all_reduce}
+        targets = self._targets_of(phases) if phases else []
         pools, cpu = self._graph.pools, self._only_cpu if peers else None
         step = with_carries(step, pools, cuts) if len(cuts) > 1 else step
         begins_once = cpu or len(cuts) == 1
@@ -201,6 +201,11 @@ class StepLoop:
             routings = self._routings(phases, rows, strip, buffers) if strip else {}
             batches.append(_MicroBatch(buffers, host, paths, own_step, routings))
         return batches
+
+    def _targets_of(self, phases: Sequence[Phase]) -> list[str]:
+        if (key := (phases[0], len(phases))) not in self._targets:
+            self._targets[key] = sorted({p.all_reduce.target for p in phases if p.all_reduce})
+        return self._targets[key]
 
     def _routings(
         self, phases: Sequence[Phase], rows: slice, strip: slice, buffers: dict[str, Floats]

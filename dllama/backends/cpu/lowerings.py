@@ -141,7 +141,8 @@ def _route(r: Resources, op: ops.Route) -> Fields:
     assert r.graph.weights[op.weight].format == "f32"
     route = _same_names(op, "active groups kept_groups normalize exact scale") | {
         "norm": r.norm(op.norm),
-        "router": r.matrix(op.weight, op.bias),
+        "router": r.weights.routers[r.graph.weights[op.weight]].matrix,
+        "bias": r.vector(op.bias),
         "scoring": constant(f"scoring_{op.scoring}"),
         "listed": r.columns(op.listed) if isinstance(op, stream_ops.ListedRoute) else {},
         "selection_bias": r.vector(op.selection_bias),

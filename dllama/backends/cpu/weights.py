@@ -8,11 +8,12 @@ import numpy as np
 from dllama.backends.cpu import host
 from dllama.backends.cpu.library import Fields, Native, core, new, pointer
 from dllama.backends.cpu.memory import CACHE_LINE, reserve, reserve_floats
+from dllama.backends.cpu.routers import Router
 from dllama.backends.program import PIECE_ROWS
 from dllama.errors import DllamaError
 from dllama.graph.arrays import Bytes, Floats
 from dllama.graph.graph import Graph, Weight
-from dllama.graph.ops import Convolve
+from dllama.graph.ops import Convolve, Route
 from dllama.graph.quarters import HELD_FORMATS
 from dllama.graph.weight_formats import FORMATS
 
@@ -57,6 +58,7 @@ class WeightStore:
         start = pointer(self._block)
         for name, matrix in self.matrices.items():
             matrix["data"] = start + self._places[graph.weights[name]].start
+        self.routers = self._find_routers(graph)
         self.vectors = _side_by_side(graph, [n for n in graph.weights if n not in self.matrices])
         self.nbytes += sum(vector.nbytes for vector in self.vectors.values())
 
@@ -75,11 +77,17 @@ class WeightStore:
             self.vectors[name][first_row : first_row + len(raw)] = host.dequantize(
                 raw, weight.format
             )
-        else:
-            piece = expert, first_row, len(raw), pointer(raw), raw.strides[0]
-            core().dl_load(self._machine, self._native(name), *piece)
+            return
+        if router := self.routers.get(weight):
+            router.widen()
+        piece = expert, first_row, len(raw), pointer(raw), raw.strides[0]
+        core().dl_load(self._machine, self._native(name), *piece)
+        if router:
+            router.narrow()
 
     def lend(self, weight: Weight) -> Bytes:
+        if router := self.routers.get(weight):
+            router.share()
         return self._block[self._places[weight]]
 
     def strip_rows(self, format_name: str) -> int:
@@ -96,6 +104,17 @@ class WeightStore:
         matrix.data = pointer(strips)
         core().dl_load(self._machine, matrix, 0, 0, rows, pointer(raw), raw.strides[0])
         return strips
+
+    def _find_routers(self, graph: Graph) -> dict[Weight, Router]:
+        names = {graph.weights[op.weight]: op.weight for op in graph.ops if isinstance(op, Route)}
+        routers = {
+            weight: Router(self.matrices[name], self._block[self._places[weight]])
+            for weight, name in names.items()
+        }
+        for name in (name for op in graph.ops if not isinstance(op, Route) for name in op.matrices):
+            if router := routers.get(graph.weights[name]):
+                router.share()
+        return routers
 
     def _native(self, name: str) -> Native:
         return new("Matrix *", self.matrices[name])

@@ -142,7 +142,8 @@ typedef struct {
 
 typedef struct {
     Norm norm;
-    Matrix router;
+    const Matrix *router; // F32 or BF16, which may change between steps
+    const float *bias;
     int active, groups, kept_groups;
     bool normalize, exact;
     Scoring scoring;

@@ -27,7 +27,7 @@ typedef struct {
     int dst_stride;
     ptrdiff_t expert_shift; // each expert's results land this much further on than the last one's
     bool accumulate;
-    bool exact;           // the same to the bit on every machine; for an F32 matrix
+    bool exact;           // the same to the bit on every machine; for an F32 or BF16 matrix
     const Matrix *next;   // if set, the result is handed over as this matrix's input, and dst is unused
     const Outbox *outbox; // if set, the result of one plain part goes here instead
 } Product;

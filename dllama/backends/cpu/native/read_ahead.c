@@ -22,7 +22,7 @@ static Sweep sweep_of(const Machine *machine, const Op *first, int rows) {
     Sweep sweep = {0};
     for (const Op *op = first; op <= first + first->companions; op++) {
         bool routes = op->kind == OP_ROUTE;
-        const Matrix *parts = routes ? &op->route.router : op->matmul.parts;
+        const Matrix *parts = routes ? op->route.router : op->matmul.parts;
         int count = routes ? 1 : op->matmul.part_count, height = task_height(machine, parts, count, rows);
         if (routes && routes_thinly(rows)) height = 1; // its tasks are finer than strips, and in the same order
         for (int part = 0; part < (is_gated(op) ? 1 : count); part++, sweep.count++) {

@@ -50,7 +50,7 @@ static void find_best(const double *values, int count, int wanted, int *best) {
 }
 
 static void drop_worse_groups(const Route *route, double *ranks, double *merits, int *best) {
-    const int size = route->router.rows / route->groups, counted = min_int(size, 2);
+    const int size = route->router->rows / route->groups, counted = min_int(size, 2);
     for (int group = 0; group < route->groups; group++) {
         const double *own = ranks + group * size;
         find_best(own, size, counted, best);
@@ -63,7 +63,7 @@ static void drop_worse_groups(const Route *route, double *ranks, double *merits,
 
 // Ranks by the scores themselves, for a router that shifts or adds them.
 static void rank_by_scores(const Route *route, const float *logits, double *ranks, int *best) {
-    const int count = route->router.rows;
+    const int count = route->router->rows;
     double peak = logits[0], total = 0;
     for (int id = 0; id < count; id++) peak = logits[id] > peak ? logits[id] : peak;
     for (int id = 0; id < count; id++) total += ranks[id] = score_of(route, logits[id], peak);
@@ -73,7 +73,7 @@ static void rank_by_scores(const Route *route, const float *logits, double *rank
 }
 
 static void weigh(const Route *route, const float *logits, const int *best, Choice *choices) {
-    const int summed = route->normalize ? route->active : route->scoring == SCORING_SOFTMAX ? route->router.rows : 0;
+    const int summed = route->normalize ? route->active : route->scoring == SCORING_SOFTMAX ? route->router->rows : 0;
 #define SUMMED(i) logits[route->normalize ? best[i] : i]
     double peak = logits[best[0]], total = summed ? 0 : 1;
     for (int i = 0; i < summed; i++) peak = SUMMED(i) > peak ? SUMMED(i) : peak;
@@ -89,7 +89,7 @@ static void weigh(const Route *route, const float *logits, const int *best, Choi
 static void choose_experts(const void *argument, int row, int thread) {
     const Job *job = argument;
     const Route *route = &job->op->route;
-    const int count = route->router.rows;
+    const int count = route->router->rows;
     const float *logits = job->logits + (size_t)row * count;
     double *ranks = thread_scratch(job->machine, thread);
     int *best = (int *)(ranks + count + route->groups);
@@ -106,13 +106,15 @@ static void choose_experts(const void *argument, int row, int thread) {
 
 Status run_route(Machine *machine, const Op *op, const Step *step) {
     const Route *route = &op->route;
-    size_t count = route->router.rows;
+    size_t count = route->router->rows;
     float *logits = reserve(machine, PARTIALS, step->rows * count * sizeof(float));
     if (!logits || !reserve_per_thread(machine, (count + route->groups) * sizeof(double) + count * sizeof(int)))
         return OUT_OF_MEMORY;
+    Matrix router = *route->router;
+    router.bias = route->bias;
     const Product product = {
-        .parts = &route->router, .part_count = 1, .src = row_in(step, op->src, 0), .norm = route->norm,
-        .rows = step->rows, .dst = logits, .dst_stride = route->router.rows, .exact = route->exact};
+        .parts = &router, .part_count = 1, .src = row_in(step, op->src, 0), .norm = route->norm,
+        .rows = step->rows, .dst = logits, .dst_stride = route->router->rows, .exact = route->exact};
     Status status = routes_thinly(step->rows) ? multiply_thin(machine, &product) : multiply(machine, &product, 1);
     if (status == OK) pool_run(machine->pool, choose_experts, &(Job){machine, op, step, logits}, step->rows);
     return status;

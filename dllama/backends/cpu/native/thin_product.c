@@ -18,10 +18,11 @@ static float *sums_of(const Job *job, int task, int token) {
 static void multiply_stretch(const void *argument, int task, int thread) {
     (void)thread;
     const Job *job = argument;
+    const Format format = job->matrix->format;
     size_t columns = job->matrix->columns, first = task % job->stretches * THIN_STRETCH;
     job->multiply(&(Strips){
-        .format = F32,
-        .weights = job->matrix->data + (task / job->stretches * columns + first) * job->height * sizeof(float),
+        .format = format,
+        .weights = job->matrix->data + (task / job->stretches * columns + first) * job->height * LAYOUTS[format].bytes,
         .course.horizon = UINTPTR_MAX,
         .rows = job->height,
         .columns = min_int(THIN_STRETCH, columns - first),
@@ -37,7 +38,7 @@ Status multiply_thin(Machine *machine, const Product *p) {
     const size_t columns = matrix->columns;
     const Kernels *kernels = machine->kernels;
     Job job = {p->exact ? kernels->multiply_exactly : kernels->multiply_floats, matrix, p->rows,
-               strip_rows(kernels->lanes, F32), ceil_div(matrix->columns, THIN_STRETCH), NULL, NULL};
+               strip_rows(kernels->lanes, matrix->format), ceil_div(matrix->columns, THIN_STRETCH), NULL, NULL};
     int tasks = ceil_div(matrix->rows, job.height) * job.stretches;
     job.sums = reserve(machine, PREPARED, p->rows * (tasks * TASK_ROWS + columns) * sizeof(float));
     if (!job.sums) return OUT_OF_MEMORY;

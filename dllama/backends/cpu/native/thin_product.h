@@ -7,5 +7,5 @@ enum { THIN_TOKENS = 4 };
 
 INLINE bool routes_thinly(int rows) { return rows <= THIN_TOKENS; }
 
-// Like `multiply`, for one F32 matrix and up to THIN_TOKENS rows, with only a norm and a bias.
+// Like `multiply`, for one float matrix and up to THIN_TOKENS rows, with only a norm and a bias.
 Status multiply_thin(Machine *machine, const Product *product);

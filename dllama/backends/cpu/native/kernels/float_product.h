@@ -91,15 +91,16 @@ static void multiply_floats(const Strips *s) {
 
 enum { EXACT_HEIGHT = FLOAT_VECTORS * LANES, EXACT_TOKENS = REGISTERS / (2 * FLOAT_VECTORS) };
 
-INLINE void exact_tile(int tokens, const Strips *s, int row, int token, int first) {
-    const float *w = (const float *)s->weights + (size_t)row * s->columns + first * EXACT_HEIGHT;
+INLINE void exact_tile(Format format, int tokens, const Strips *s, int row, int token, int first) {
+    const int size = LAYOUTS[format].bytes, stop = min_int(first + THIN_STRETCH, s->columns);
+    const uint8_t *w = s->weights + ((size_t)row * s->columns + first * EXACT_HEIGHT) * size;
     const uint8_t *x = s->x + token * s->x_stride;
     Floats sums[EXACT_TOKENS][FLOAT_VECTORS] = {{{0}}};
-    for (int column = first, stop = min_int(first + THIN_STRETCH, s->columns); column < stop; column++, w += EXACT_HEIGHT) {
-        prefetch(w, FLOAT_AHEAD, EXACT_HEIGHT * sizeof(float));
+    for (int column = first; column < stop; column++, w += EXACT_HEIGHT * size) {
+        prefetch(w, FLOAT_AHEAD, EXACT_HEIGHT * size);
         UNROLLED for (int t = 0; t < tokens; t++)
             UNROLLED for (int v = 0; v < FLOAT_VECTORS; v++)
-                sums[t][v] += load(w + v * LANES) * ((const float *)(x + t * s->x_stride))[column];
+                sums[t][v] += load_as(format, w + v * LANES * size) * ((const float *)(x + t * s->x_stride))[column];
     }
     UNROLLED for (int t = 0; t < tokens; t++)
         UNROLLED for (int v = 0; v < FLOAT_VECTORS; v++) {
@@ -108,13 +109,16 @@ INLINE void exact_tile(int tokens, const Strips *s, int row, int token, int firs
         }
 }
 
-// For F32, to the same bit in every instruction set: a lane adds a stretch's products one by one, and
-// then the stretches' sums, as thin_product.c does.
-static void multiply_exactly(const Strips *s) {
+INLINE void exact_tiles(Format format, const Strips *s) {
     for (int row = 0; row < s->rows; row += EXACT_HEIGHT)
         for (int first = 0; first < s->columns; first += THIN_STRETCH) {
             int token = 0;
-            for (; token + EXACT_TOKENS <= s->tokens; token += EXACT_TOKENS) exact_tile(EXACT_TOKENS, s, row, token, first);
-            for (; token < s->tokens; token++) exact_tile(1, s, row, token, first);
+            for (; token + EXACT_TOKENS <= s->tokens; token += EXACT_TOKENS)
+                exact_tile(format, EXACT_TOKENS, s, row, token, first);
+            for (; token < s->tokens; token++) exact_tile(format, 1, s, row, token, first);
         }
 }
+
+// To the same bit in every instruction set: a lane adds a stretch's products one by one, and then the
+// stretches' sums, as thin_product.c does.
+static void multiply_exactly(const Strips *s) { s->format == BF16 ? exact_tiles(BF16, s) : exact_tiles(F32, s); }
