@@ -97,10 +97,17 @@ def measure(rows: list[Row], work: Workload, peer: Path, rounds: int, deadline: 
         for _, (phase, tokens) in itertools.product(range(rounds), work.tokens.items()):
             if (began := time.monotonic()) + took[phase] > deadline:
                 continue
-            speeds = [own.time(phase, tokens) for _, own in started]
+            timed = [
+                (row, own)
+                for row, (_, own) in zip(rows, started, strict=True)
+                if phase == "decode" or row.setup.way != SILENT
+            ]
+            if not timed:
+                continue
+            speeds = [own.time(phase, tokens) for _, own in timed]
             with started[0][0].rivals_paused():
                 alone = one.time(phase, tokens)
-            for row, (_, own), tps in zip(rows, started, speeds, strict=True):
+            for (row, own), tps in zip(timed, speeds, strict=True):
                 row.pairs[phase].append((tps, alone))
                 _note(f"{phase}: {tps:.2f} / {alone:.2f} = {tps / alone:.2f} {own.note}")
             for row in reads if phase == "decode" else ():
@@ -136,7 +143,7 @@ def main() -> None:
         nargs="+",
         default=["tensor", "pipeline", "auto"],
         help=f"also tensor:3,1 for shares, {PEER}, {THREADS} for one node on all those cores, "
-        f"{SILENT} for a tensor split that exchanges nothing, and {READ} for the memory's own gain",
+        f"{SILENT} to decode in a split that exchanges nothing, and {READ} for the memory's own gain",
     )
     add("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-bench and ggml-rpc-server")
     add("-p", "--prefill", type=int, default=384)
