@@ -3,9 +3,13 @@
 #include "isa/portable.c"
 
 #define dl_kernels real_kernels
+#define gains_by_fanning really_gains_by_fanning
 const Kernels *real_kernels(int index);
 #include "isa/detect.c"
 #undef dl_kernels
+#undef gains_by_fanning
+
+bool gains_by_fanning(void) { return true; } // as those Xeons do, whose products then go in other laps
 
 // Sixteen rows: of a slice of bf16 in the tiles that hold tokens, and of a vector in the others.
 static _Thread_local struct {

@@ -54,7 +54,7 @@ def _to_output(r: Resources, segment: Segment, output: str) -> list[_Labelled]:
     labelled = _lower_jobs(r, jobs)
     last_label, last = labelled[-1]
     if can_send(r.graph, jobs[-1][-1], output):
-        last["matmul"]["sends"] = True
+        last["sends"] = True
         return labelled
     return [*labelled, (last_label, native_op("send", src=r.whole(output)))]
 

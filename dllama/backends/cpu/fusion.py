@@ -8,7 +8,7 @@ from itertools import pairwise
 from dllama.backends.cpu.library import constant
 from dllama.graph.formula import Columns
 from dllama.graph.graph import Graph, Segment
-from dllama.graph.ops import Add, GatedMatMul, Map, MatMul, Normalize, Op, Shift, Stateful
+from dllama.graph.ops import Add, Experts, GatedMatMul, Map, MatMul, Normalize, Op, Shift, Stateful
 from dllama.graph.passes import is_needed_from
 
 _BY_ROWS = Add, Map, Normalize, Shift  # those of native/by_rows.c
@@ -47,7 +47,8 @@ def jobs_of(graph: Graph, segment: Segment, indices: range) -> list[Job]:
 
 def can_send(graph: Graph, last: Fused, output: str) -> bool:
     """Whether the op can write the segment's output straight to an outbox."""
-    return _is_plain_product(last.op) and last.writes == (graph.whole(output),)
+    packs = _is_plain_product(last.op) or isinstance(last.op, Experts)
+    return packs and last.writes == (graph.whole(output),)
 
 
 def grain_of(job: Job) -> int:

@@ -11,9 +11,20 @@ from dllama.backends.cpu.wire import Outbox, WireFormat
 from dllama.errors import DllamaError
 from dllama.graph.formula import Columns
 from dllama.graph.micro_batches import with_carries
-from dllama.graph.ops import Attend, Head, Map, MatMul, Rope, Scan, Shift
+from dllama.graph.ops import Attend, Experts, Head, Map, MatMul, Rope, Scan, Shift
 from dllama.graph.pools import State
 from support.graphs import PAGES, SLOTS, Sketch, make_step, worst_row_error
+
+
+def assert_sends_its_output(program, inputs, wire, row_counts):
+    rows, expected, found = sum(row_counts), Outbox(wire, row_counts), Outbox(wire, row_counts)
+    program.begin(make_step({0: (0, rows)}))
+    program.bind(slice(0, rows), inputs, found)(0)
+    program.submit(0, *inputs.values())
+    expected.fill(program.collect())
+    assert found.messages == expected.messages != Outbox(wire, row_counts).messages
+    with pytest.raises(DllamaError):
+        program.bind(slice(0, rows), inputs, Outbox(WireFormat("q80", 32, b""), [rows]))(0)
 
 
 @pytest.mark.parametrize("isa", supported_kernels())
@@ -23,16 +34,29 @@ from support.graphs import PAGES, SLOTS, Sketch, make_step, worst_row_error
 def test_an_outbox_gets_what_the_output_would(isa, kind, width, row_counts, biased):
     s, rows, wire = Sketch(), sum(row_counts), WireFormat(kind, width, b"h")
     op = MatMul("x", "y", (s.matrix("q4_0", width, 64),), (s.vector(width),) * biased)
-    x, expected, found = s.input(rows, 64), Outbox(wire, row_counts), Outbox(wire, row_counts)
     graph = s.graph([op], {"x": 64, "y": width}, activations="q80")
     with closing(s.load(CpuProgram(graph, 3, isa))) as program:
-        program.begin(make_step({0: (0, rows)}))
-        program.bind(slice(0, rows), {"x": x}, found)(0)
-        program.submit(0, x)
-        expected.fill(program.collect())
-        with pytest.raises(DllamaError):
-            program.bind(slice(0, rows), {"x": x}, Outbox(WireFormat(kind, 32, b""), [rows]))(0)
-    assert found.messages == expected.messages != Outbox(wire, row_counts).messages
+        assert_sends_its_output(program, {"x": s.input(rows, 64)}, wire, row_counts)
+
+
+@pytest.mark.parametrize("kind", ["q80", "f16", "f32"])
+@pytest.mark.parametrize("row_counts", [[1], [5, 4], [100, 110, 90]])  # the last are in bands
+@pytest.mark.parametrize("ops", [1, 2])
+def test_an_outbox_gets_what_experts_add_up_to(kind, row_counts, ops):
+    s, rows, width = Sketch(), sum(row_counts), 1056
+
+    def experts(first):
+        shapes = (32, width), (32, width), (width, 32)
+        matrices = [s.matrix("q4_0", *shape, experts=3) for shape in shapes]
+        held = {"first": first, "held": 3, "total": 6, "accumulate": first > 0}
+        return Experts("x", "y", "routes", *matrices, "silu", None, 4, **held)
+
+    inputs = {"x": s.input(rows, width), "routes": s.input(rows, 8)}
+    inputs["routes"][:, ::2] = s.rng.integers([3, 6, 6, 6], size=(rows, 4))
+    buffers = {"x": width, "y": width, "routes": 8}
+    graph = s.graph([*map(experts, [0, 3][:ops])], buffers, inputs=(*inputs,), activations="q80")
+    with closing(s.load(CpuProgram(graph, 1))) as program:
+        assert_sends_its_output(program, inputs, WireFormat(kind, width, b"h"), row_counts)
 
 
 def test_micro_batches_in_turn_equal_the_whole_step():

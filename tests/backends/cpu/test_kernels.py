@@ -117,6 +117,18 @@ def test_results_do_not_depend_on_threads_or_on_the_batch():
         assert np.array_equal(result, results[0])
 
 
+@pytest.mark.parametrize(("kind", "columns"), [("q4_0", 2880), ("q6_k", 768), ("q4_k", 4352)])
+def test_a_strip_that_is_read_in_laps_gives_the_same_bits(kind, columns):
+    """Few rows stop within a strip, to aim their prefetches anew. A batch of 24 never does."""
+    s = Sketch()
+    op = MatMul("x", "y", (s.matrix(kind, 100, columns),))
+    graph, x = s.graph([op], {"x": columns, "y": 100}, activations="q80"), s.input(24, columns)
+    with closing(s.load(CpuProgram(graph, 2))) as program:
+        whole = run(program, x)
+        for rows in (1, 3, 10):
+            assert np.array_equal(run(program, x[:rows]), whole[:rows])
+
+
 @pytest.mark.parametrize("kind", ["q4_0", "f16"])
 @pytest.mark.parametrize("rows", [17, 20, 22, 128, 150])
 def test_threads_that_copy_their_batch_compute_the_same(kind, rows):

@@ -84,7 +84,6 @@ typedef struct {
     Formula then; // of the result alone; may be empty
     bool accumulate;
     bool hands_over, is_handed; // the result skips dst, and becomes the next op's prepared input
-    bool sends;                 // the result skips dst if the step has an outbox
 } MatMul;
 
 typedef struct {
@@ -215,6 +214,7 @@ struct Op {
     OpKind kind;
     int companions; // how many of the ops after it run in its job
     int grain;      // if set, threads may share a row of that job, cut on multiples of this
+    bool sends;     // the result of a product or of experts goes to the step's outbox, and may skip dst
     Columns src, dst;
     State state;
     union {

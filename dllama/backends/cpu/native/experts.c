@@ -12,6 +12,7 @@ typedef struct {
     const Kernels *kernels;
     const Op *op;
     const Step *step;
+    const Outbox *outbox;
     int32_t *row_of;     // by place
     float *weights;      // likewise
     int32_t *places_of;  // [row][up to `active`], ascending
@@ -74,6 +75,7 @@ static void combine_row(const void *argument, int row, int thread) {
             for (int at = 2 * PIECE_BYTES; at < 3 * PIECE_BYTES; at += CACHE_LINE) prefetch_run((uintptr_t)result + at, false);
             job->kernels->add_scaled(dst + first, result, job->weights[place], min_int(PIECE, width - first));
         }
+    if (job->outbox) pack_patch(job->outbox, &(Patch){dst, width, row, 1, 0, width});
 }
 
 static Status hand_over_channels(Machine *machine, const Job *job) {
@@ -92,7 +94,7 @@ static Status add_results(Machine *machine, Job *job) {
                     .batch_count = job->batch_count};
     if (band) {
         down.dst = row_in(job->step, op->dst, 0), down.dst_stride = op->dst.stride;
-        down.accumulate = op->experts.accumulate;
+        down.accumulate = op->experts.accumulate, down.outbox = job->outbox;
         return multiply_mixed(machine, &down, (Mixing){job->row_of, job->weights, rows, band});
     }
     size_t most_bytes = (size_t)rows * op->experts.active * op->dst.width * sizeof(float);
@@ -106,7 +108,8 @@ static Status add_results(Machine *machine, Job *job) {
 
 Status run_experts(Machine *machine, const Op *op, const Step *step) {
     size_t visits = step->rows * op->experts.active, counts = 2 * visits + step->rows + op->experts.held;
-    Job job = {.kernels = machine->kernels, .op = op, .step = step};
+    Job job = {.kernels = machine->kernels, .op = op, .step = step, .outbox = op->sends ? step->outbox : NULL};
+    if (job.outbox && job.outbox->width != op->dst.width) return BAD_INDEX;
     job.batches = reserve(machine, SCHEDULE, visits * (sizeof(Batch) + sizeof(float)) + counts * sizeof(int32_t));
     if (!job.batches) return OUT_OF_MEMORY;
     job.weights = (float *)(job.batches + visits);

@@ -43,8 +43,7 @@ void *reserve_per_thread(Machine *machine, size_t bytes) {
 }
 
 size_t dl_matrix_bytes(const Machine *machine, const Matrix *matrix) {
-    size_t rows = round_up(matrix->rows, strip_rows(machine->kernels->lanes, matrix->format));
-    return rows * row_bytes(matrix->format, matrix->columns);
+    return held_rows(machine, matrix) * row_bytes(matrix->format, matrix->columns);
 }
 
 typedef struct {

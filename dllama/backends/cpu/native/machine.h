@@ -50,6 +50,11 @@ INLINE void *thread_scratch(const Machine *machine, int thread) {
     return (uint8_t *)machine->scratch[PER_THREAD].data + thread * machine->thread_bytes;
 }
 
+// Of one expert, in whole strips.
+INLINE int held_rows(const Machine *machine, const Matrix *matrix) {
+    return (int)round_up(matrix->rows, strip_rows(machine->kernels->lanes, matrix->format));
+}
+
 INLINE float *row_in(const Step *step, Columns columns, size_t row) {
     return step->buffers[columns.buffer] + row * columns.stride + columns.start;
 }

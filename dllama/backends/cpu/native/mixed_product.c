@@ -36,7 +36,7 @@ static void mix_batch(const MixedJob *mixed, int index, int first, int stop, int
     const Job *job = &mixed->job;
     const Product *p = &job->product;
     const Batch batch = p->batches[index], next = p->batches[(index + 1) % p->batch_count];
-    const Turn turn = {.later = ENDLESS, .next_expert = next.expert, .first_row = first, .stop_row = stop};
+    const Turn turn = {.later = ENDLESS, .next_expert = next.expert, .band_start = first, .band_rows = stop - first};
     float *sums = thread_scratch(job->machine, thread);
     fetch_inputs(job, next);
     for (int row = first; row < stop; row += TASK_ROWS, totals += mixed->mixing.rows * TASK_ROWS) {
@@ -64,6 +64,12 @@ static void copy_band(const MixedJob *mixed, int first, int stop, float *totals,
     }
 }
 
+static void send_band(const MixedJob *mixed, int first, int stop, const float *totals) {
+    const int rows = mixed->mixing.rows;
+    for (int column = first; column < stop; column += TASK_ROWS, totals += rows * TASK_ROWS)
+        pack_patch(mixed->job.product.outbox, &(Patch){totals, TASK_ROWS, 0, rows, column, min_int(TASK_ROWS, stop - column)});
+}
+
 static size_t totals_count(Mixing mixing) { return (size_t)mixing.rows * mixing.band; }
 
 static void mix_band(const void *argument, int task, int thread) {
@@ -74,7 +80,8 @@ static void mix_band(const void *argument, int task, int thread) {
     if (job->product.accumulate) copy_band(mixed, first, stop, totals, false);
     else memset(totals, 0, totals_count(mixed->mixing) * sizeof(float));
     for (int index = 0; index < job->product.batch_count; index++) mix_batch(mixed, index, first, stop, thread, totals);
-    copy_band(mixed, first, stop, totals, true);
+    if (job->product.outbox) send_band(mixed, first, stop, totals);
+    else copy_band(mixed, first, stop, totals, true);
 }
 
 Status multiply_mixed(Machine *machine, const Product *product, Mixing mixing) {

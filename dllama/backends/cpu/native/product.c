@@ -147,30 +147,34 @@ static Turn take_turn(const Job *job, int task, int thread) {
     return turn;
 }
 
+static Course course_from(const Job *job, int part, int first_row, Batch batch, Turn turn, uintptr_t weights) {
+    const Matrix *matrix = &job->product.parts[part];
+    const size_t stride = job->row_bytes[part], expert_bytes = job->expert_rows[part] * stride;
+    const int rows = turn.band_rows ? turn.band_rows : job->expert_rows[part], before = first_row - turn.band_start;
+    const bool in_order = LAYOUTS[matrix->format].values <= SLICE; // larger blocks are read back and forth
+    const bool unaided = job->machine->unaided && in_order && batch.count == 1;
+    return (Course){
+        .rows = rows,
+        .rows_before = before,
+        .end = weights + (rows - before) * stride,
+        .onward = (uintptr_t)matrix->data + turn.next_expert * expert_bytes + turn.band_start * stride,
+        .horizon = unaided ? 0 : weights + (1 + turn.later) * job->height * stride,
+        .fanned = job->machine->fanned,
+    };
+}
+
 void multiply_part(const Job *job, int part, int first_row, int rows, Batch batch, Turn turn, int thread, float *sums) {
     const Kernels *kernels = job->machine->kernels;
     const Matrix *matrix = &job->product.parts[part];
     const Input *input;
     const uint8_t *x = prepared_batch(job, part, batch, thread, &input);
-    const size_t stride = job->row_bytes[part], expert_bytes = job->expert_rows[part] * stride;
-    const uint8_t *weights = matrix->data + batch.expert * expert_bytes + first_row * stride;
-    const int stop_row = turn.stop_row ? turn.stop_row : job->expert_rows[part];
-    const uintptr_t stop = (uintptr_t)weights + (1 + turn.later) * job->height * stride;
-    const bool fanned = job->machine->fanned;
-    if (fanned && turn.first && input->format != BF16) start_fanned_run((uintptr_t)weights, stop);
-    bool in_order = LAYOUTS[matrix->format].values <= SLICE; // larger blocks are read back and forth
-    bool unaided = job->machine->unaided && in_order && batch.count == 1;
+    const uint8_t *weights = matrix->data + ((size_t)batch.expert * job->expert_rows[part] + first_row) * job->row_bytes[part];
+    const Course course = course_from(job, part, first_row, batch, turn, (uintptr_t)weights);
+    if (course.fanned && turn.first && input->format != BF16) start_fanned_run((uintptr_t)weights, course.horizon);
     Strips strips = {
         .format = matrix->format,
         .weights = weights,
-        .course = {
-            .rows = stop_row - turn.first_row,
-            .rows_before = first_row - turn.first_row,
-            .end = (uintptr_t)weights + (stop_row - first_row) * stride,
-            .onward = (uintptr_t)matrix->data + turn.next_expert * expert_bytes + turn.first_row * stride,
-            .horizon = unaided ? 0 : stop,
-            .fanned = fanned,
-        },
+        .course = course,
         .rows = rows,
         .columns = matrix->columns,
         .tokens = batch.count,
@@ -343,7 +347,7 @@ bool plan_job(Machine *machine, const Product *p, Job *job) {
     for (int part = 0; part < p->part_count; part++) {
         const Matrix *matrix = &p->parts[part];
         job->row_bytes[part] = row_bytes(matrix->format, matrix->columns);
-        job->expert_rows[part] = (int)round_up(matrix->rows, strip_rows(machine->kernels->lanes, matrix->format));
+        job->expert_rows[part] = held_rows(machine, matrix);
     }
     job->row_count = round_up(p->parts[0].columns, MAX_LANES);
     job->prepared_rows = p->picks ? p->picked_from : p->rows;
@@ -402,7 +406,7 @@ Status run_matmuls(Machine *machine, const Op *first, const Step *step) {
     Product products[MAX_TOGETHER];
     for (const Op *op = first; op <= first + first->companions; op++) {
         const MatMul *m = &op->matmul;
-        const Outbox *outbox = m->sends ? step->outbox : NULL;
+        const Outbox *outbox = op->sends ? step->outbox : NULL;
         if (outbox && outbox->width != op->dst.width) return BAD_INDEX;
         products[op - first] = (Product){
             .parts = m->parts,

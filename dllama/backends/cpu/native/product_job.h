@@ -16,7 +16,7 @@ typedef struct {
     Product product;
     Input inputs[MAX_PARTS], copies[MAX_PARTS], handed;
     size_t row_bytes[MAX_PARTS];
-    int expert_rows[MAX_PARTS]; // in whole strips
+    int expert_rows[MAX_PARTS]; // as they are held
     int64_t serial;
     uint8_t *shared; // the prepared inputs; NULL if each thread has its own
     bool prepares;   // `shared` is still to be filled
@@ -34,8 +34,8 @@ enum { ENDLESS = INT16_MAX }; // later tasks
 typedef struct {
     bool first;
     int later;
-    int next_expert;
-    int first_row, stop_row; // it takes these of each expert; 0 and 0 for all
+    int next_expert;           // whose weights it reads after this one's; without experts, 1
+    int band_start, band_rows; // if it takes only those rows of each
 } Turn;
 
 // Cuts a product into tasks and decides where its input lies. False if memory is refused.

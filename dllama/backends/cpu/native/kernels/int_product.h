@@ -190,35 +190,28 @@ static void multiply_expanded(const Batching *b, const Strips *s, const uint8_t 
     }
 }
 
-// Several passes share the fetching, so that memory is busy during all of them.
-static void multiply_lap(const Strips *s, Lap lap, Prefetch ahead, int slice, int token, float *sums) {
-    const int passes = ceil_div(s->tokens - token, STREAM_TOKENS);
-    if (passes > 1) ahead.pace = ceil_div(ahead.pace, passes), ahead.spread /= s->course.fanned ? 1 : passes;
-    for (int pass = 0; pass < passes; pass++, ahead.next += lap.count * ahead.pace) {
-        int count = passes > 1 ? ceil_div(s->tokens - token, passes - pass) : s->tokens - token;
-        TILES[s->format].streaming[count - 1](&(Tile){
-            .weights = (const uint8_t *)lap.start,
-            .x = s->x + token * s->x_stride + slice * sizeof(Slice),
-            .x_stride = s->x_stride,
-            .sums = sums + token * TASK_ROWS,
-            .slices = lap.count,
-            .accumulate = slice > 0,
-            .prefetch = ahead,
-        });
-        token += count;
+// The passes share the fetching, so that memory is busy during all of them.
+INLINE void multiply_lap(const Strips *s, Tile tile, int token, int passes) {
+    for (int count; passes; passes--, token += count) {
+        count = ceil_div(s->tokens - token, passes);
+        TILES[s->format].streaming[count - 1](&tile);
+        tile.x += count * s->x_stride, tile.sums += count * TASK_ROWS;
+        tile.prefetch.next += tile.slices * tile.prefetch.pace;
     }
 }
 
+// The tokens from `token` on, for the strip that starts at `row`.
 static void multiply_streaming(const Strips *s, const uint8_t *strip, int row, int token) {
-    const Course *course = &s->course;
     const int slices = s->columns / SLICE, bytes = slice_bytes(s->format), block = LAYOUTS[s->format].values / SLICE;
-    const int first = (course->rows_before + row) / STRIP * slices, in_leg = ceil_div(course->rows, STRIP) * slices;
-    // A block is not read in order (its scales come last), so all of it has to arrive before its turn.
-    const size_t distance = (size_t)(s->tokens - token > STREAM_TOKENS ? slices : block) * bytes + lookahead(false);
+    const int first = (s->course.rows_before + row) / STRIP * slices, in_leg = ceil_div(s->course.rows, STRIP) * slices;
+    const int passes = ceil_div(s->tokens - token, STREAM_TOKENS);
     for (int slice = 0; slice < slices;) {
-        Lap lap = {(uintptr_t)strip + (size_t)slice * bytes, first + slice, slices - slice, in_leg, bytes, block};
-        Prefetch ahead = course->fanned ? aim_fanned(course, &lap) : aim_straight(course, &lap, distance);
-        multiply_lap(s, lap, ahead, slice, token, s->sums + row);
+        const uint8_t *weights = strip + (size_t)slice * bytes;
+        Lap lap = {(uintptr_t)weights, first + slice, slices - slice, in_leg, bytes, block};
+        const Prefetch ahead = aim(&s->course, &lap, passes, slices);
+        multiply_lap(s, (Tile){.weights = weights, .x = s->x + token * s->x_stride + slice * sizeof(Slice),
+                               .x_stride = s->x_stride, .sums = s->sums + token * TASK_ROWS + row, .slices = lap.count,
+                               .accumulate = slice > 0, .prefetch = ahead}, token, passes);
         slice += lap.count;
     }
 }
