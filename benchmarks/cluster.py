@@ -143,7 +143,7 @@ def main() -> None:
         nargs="+",
         default=["tensor", "pipeline", "auto"],
         help=f"also tensor:3,1 for shares, {PEER}, {THREADS} for one node on all those cores, "
-        f"{SILENT} to decode in a split that exchanges nothing, and {READ} for the memory's own gain",
+        f"{SILENT} to decode without exchanging sums, and {READ} for the memory's own gain",
     )
     add("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-bench and ggml-rpc-server")
     add("-p", "--prefill", type=int, default=384)
