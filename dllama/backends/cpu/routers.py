@@ -19,7 +19,7 @@ class Router:
         self._halves = memory.view(np.uint16)[: len(self._words)]
 
     def narrow(self) -> None:
-        """Unless a value would change."""
+        """Unless it is shared, or a value would change."""
         if self.matrix.format == _WIDE and not (self._is_shared or (self._words << 16).any()):
             self._halves[:], self.matrix.format = self._words >> 16, _NARROW
 

@@ -82,7 +82,7 @@ class WeightStore:
             router.widen()
         piece = expert, first_row, len(raw), pointer(raw), raw.strides[0]
         core().dl_load(self._machine, self._native(name), *piece)
-        if router:
+        if router and first_row + len(raw) == len(weight.rows):
             router.narrow()
 
     def lend(self, weight: Weight) -> Bytes:

@@ -57,6 +57,7 @@ def test_an_outbox_gets_what_experts_add_up_to(kind, row_counts, ops):
     graph = s.graph([*map(experts, [0, 3][:ops])], buffers, inputs=(*inputs,), activations="q80")
     with closing(s.load(CpuProgram(graph, 1))) as program:
         assert_sends_its_output(program, inputs, WireFormat(kind, width, b"h"), row_counts)
+        assert [op.sends for op in program._segments[0].ops] == [False] * (ops - 1) + [True, False]
 
 
 def test_micro_batches_in_turn_equal_the_whole_step():

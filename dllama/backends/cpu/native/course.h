@@ -8,6 +8,7 @@ typedef struct {
     int rows, rows_before; // of this leg: all, and those that are behind the reader
     uintptr_t end, onward; // of this leg, and the start of the next
     uintptr_t horizon;     // where the reader would stop if it went straight on; 0: it prefetches nothing
+    bool starts;           // with these rows: nothing has been fetched for them
     bool fanned;
 } Course;
 
@@ -27,18 +28,41 @@ typedef struct {
     uintptr_t start;
     int first, count, in_leg; // the first is counted from the leg's start
     int bytes, block;         // of a slice, and the slices in a block
+    bool is_first;            // that the reader takes
 } Lap;
 
-// A leg's slices fall into windows. During one, each of a slice's lines works through a page of the next.
+// Asks for the first `bytes` of each of a slice's runs of lines.
+INLINE void fetch_runs(const Lap *lap, uintptr_t first, size_t spread, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += CACHE_LINE)
+        for (int line = 0; line < ceil_div(lap->bytes, CACHE_LINE); line++) prefetch_run(first + line * spread + at, false);
+}
+
+// A leg falls into even sections. The next one is fetched as several runs side by side, of up to a page each.
+INLINE int section_slices(const Lap *lap) {
+    enum { MOST = PAGE_BYTES / CACHE_LINE };
+    if (lap->in_leg % MOST == 0) return MOST;
+    return (int)round_up(ceil_div(lap->in_leg, ceil_div(lap->in_leg, MOST)), lap->block);
+}
+
+// Of `count` slices from `start` on, those before the horizon.
+INLINE int slices_in_sight(const Course *course, const Lap *lap, uintptr_t start, int count) {
+    if (start + (size_t)count * lap->bytes <= course->horizon) return count;
+    return start < course->horizon ? ceil_div((int)(course->horizon - start), lap->bytes) : 0;
+}
+
 INLINE Prefetch aim_fanned(const Course *course, Lap *lap, int passes) {
-    enum { WINDOW = PAGE_BYTES / CACHE_LINE };
-    const int done = lap->first % WINDOW, left = min_int(WINDOW - done, lap->in_leg - lap->first);
-    const int later = lap->in_leg - lap->first - left;
-    const uintptr_t target = lap->start + (size_t)left * lap->bytes;
+    const int section = section_slices(lap), done = lap->first % section;
+    const int left = min_int(section - done, lap->in_leg - lap->first), later = lap->in_leg - lap->first - left;
+    const uintptr_t end = lap->start + (size_t)left * lap->bytes, next = along(course, end);
+    const int spread = slices_in_sight(course, lap, end, later ? min_int(later, section) : section) * CACHE_LINE;
+    const int pace = ceil_div(spread, done + left);
+    if (lap->is_first) { // what a reader who was under way would have asked for by now
+        const size_t own = slices_in_sight(course, lap, lap->start, left) * CACHE_LINE;
+        fetch_runs(lap, lap->start, own, own);
+        fetch_runs(lap, next, spread, done * pace);
+    }
     lap->count = min_int(lap->count, left);
-    if (target >= course->horizon) return (Prefetch){lap->start, 0, 0};
-    const int spread = min_int(WINDOW, later ? later : lap->in_leg) * CACHE_LINE, pace = ceil_div(spread, done + left);
-    return (Prefetch){along(course, target) + done * pace, ceil_div(pace, passes), spread};
+    return (Prefetch){spread ? next + done * pace : lap->start, ceil_div(pace, passes), spread};
 }
 
 // A block is not read in order (its scales come last), so all of it has to arrive before its turn.

@@ -3,6 +3,7 @@
 // A core's own prefetcher follows each 4 kB page apart. On Sapphire Rapids one page keeps too few
 // lines in flight, and eight at once read 1.5 times as fast. There, prefetches are `fanned`: those of
 // a window of eight pages go to each page in turn, a window ahead of the reader. Zen 4 loses by it.
+// Quantised products cannot spare the arithmetic for that order, and have their own in course.h.
 #pragma once
 
 #include "formats.h"

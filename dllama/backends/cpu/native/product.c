@@ -138,10 +138,8 @@ static Turn take_turn(const Job *job, int task, int thread) {
     Turn turn = {.first = state->streaming_for != job->serial || state->next_task != task,
                  .later = machine->threads > 1 ? pool_tasks_left(machine->pool, thread) : ENDLESS,
                  .next_expert = p->batches ? p->batches[min_int(next, p->batch_count - 1)].expert : 1};
-    if (state->streaming_for != job->serial) {
-        state->has_prepared = false, state->copied_from = NO_BATCH; // products that run together share its scratch
-        end_read_ahead(state);
-    }
+    // Products that run together take turns in a thread's scratch.
+    if (state->streaming_for != job->serial) state->has_prepared = false, state->copied_from = NO_BATCH;
     state->streaming_for = job->serial;
     state->next_task = task + 1;
     return turn;
@@ -159,6 +157,7 @@ static Course course_from(const Job *job, int part, int first_row, Batch batch, 
         .end = weights + (rows - before) * stride,
         .onward = (uintptr_t)matrix->data + turn.next_expert * expert_bytes + turn.band_start * stride,
         .horizon = unaided ? 0 : weights + (1 + turn.later) * job->height * stride,
+        .starts = turn.first,
         .fanned = job->machine->fanned,
     };
 }
@@ -170,7 +169,7 @@ void multiply_part(const Job *job, int part, int first_row, int rows, Batch batc
     const uint8_t *x = prepared_batch(job, part, batch, thread, &input);
     const uint8_t *weights = matrix->data + ((size_t)batch.expert * job->expert_rows[part] + first_row) * job->row_bytes[part];
     const Course course = course_from(job, part, first_row, batch, turn, (uintptr_t)weights);
-    if (course.fanned && turn.first && input->format != BF16) start_fanned_run((uintptr_t)weights, course.horizon);
+    if (course.fanned && turn.first && input->format == F32) start_fanned_run((uintptr_t)weights, course.horizon);
     Strips strips = {
         .format = matrix->format,
         .weights = weights,
@@ -247,6 +246,8 @@ static void finish_sums(const Job *job, int part, int first_row, int rows, Batch
 
 static void multiply_task(const void *jobs, int task, int thread) {
     const Job *job = jobs;
+    ThreadState *state = &job->machine->states[thread];
+    if (state->streaming_for < job->serial) drop_first_upcoming(state);
     for (; task >= job->tasks; job++) task -= job->tasks;
     const Product *p = &job->product;
     Batch batch = batch_at(job, task / job->batch_tasks);

@@ -34,7 +34,7 @@ enum { ENDLESS = INT16_MAX }; // later tasks
 typedef struct {
     bool first;
     int later;
-    int next_expert;           // whose weights it reads after this one's; without experts, 1
+    int next_expert;           // that it reads next; 1 for a plain matrix, which the next one follows in memory
     int band_start, band_rows; // if it takes only those rows of each
 } Turn;
 

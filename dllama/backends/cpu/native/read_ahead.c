@@ -92,7 +92,7 @@ bool read_ahead(void *owner, int thread) {
     return false;
 }
 
-void end_read_ahead(ThreadState *state) {
+void drop_first_upcoming(ThreadState *state) {
     Upcoming *upcoming = state->upcoming;
     for (; upcoming < state->upcoming + READ_AHEAD_PRODUCTS - 1; upcoming++) {
         STORE(upcoming->next, LOAD(upcoming[1].next));

@@ -207,7 +207,8 @@ static void multiply_streaming(const Strips *s, const uint8_t *strip, int row, i
     const int passes = ceil_div(s->tokens - token, STREAM_TOKENS);
     for (int slice = 0; slice < slices;) {
         const uint8_t *weights = strip + (size_t)slice * bytes;
-        Lap lap = {(uintptr_t)weights, first + slice, slices - slice, in_leg, bytes, block};
+        Lap lap = {(uintptr_t)weights, first + slice, slices - slice, in_leg, bytes, block,
+                   .is_first = s->course.starts && !(row || slice || token)};
         const Prefetch ahead = aim(&s->course, &lap, passes, slices);
         multiply_lap(s, (Tile){.weights = weights, .x = s->x + token * s->x_stride + slice * sizeof(Slice),
                                .x_stride = s->x_stride, .sums = s->sums + token * TASK_ROWS + row, .slices = lap.count,
