@@ -37,7 +37,8 @@ INLINE void fetch_runs(const Lap *lap, uintptr_t first, size_t spread, size_t by
         for (int line = 0; line < ceil_div(lap->bytes, CACHE_LINE); line++) prefetch_run(first + line * spread + at, false);
 }
 
-// A leg falls into even sections. The next one is fetched as several runs side by side, of up to a page each.
+// A leg falls into sections. The next one is fetched as several runs side by side, of up to a page each.
+// They are as even as whole blocks allow, since a shorter one has to skip lines of a longer.
 INLINE int section_slices(const Lap *lap) {
     enum { MOST = PAGE_BYTES / CACHE_LINE };
     if (lap->in_leg % MOST == 0) return MOST;

@@ -221,6 +221,7 @@ static void multiply_slices_by(const Batching *batching, const Strips *s) {
     int granule = batching->tokens == 6 ? 2 : batching->tokens;
     int least = LAYOUTS[s->format].values > SLICE ? EXPAND_K_FROM : EXPAND_FROM;
     int tiled = s->tokens < least ? 0 : s->tokens / granule * granule;
+    if (tiled && s->course.starts && s->course.fanned) start_fanned_run((uintptr_t)s->weights, s->course.horizon);
     for (int row = 0; row < s->rows; row += STRIP) {
         const uint8_t *strip = s->weights + row * row_bytes(s->format, s->columns);
         if (tiled) multiply_expanded(batching, s, strip, tiled, s->sums + row);
