@@ -33,8 +33,8 @@ typedef struct {
 
 // Asks for the first `bytes` of each of a slice's runs of lines.
 INLINE void fetch_runs(const Lap *lap, uintptr_t first, size_t spread, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += CACHE_LINE)
-        for (int line = 0; line < ceil_div(lap->bytes, CACHE_LINE); line++) prefetch_run(first + line * spread + at, false);
+    const Lines lines = {first, spread, ceil_div(lap->bytes, CACHE_LINE)};
+    for (size_t at = 0; at < bytes; at += CACHE_LINE) fetch_lines(lines, at);
 }
 
 // A leg falls into sections. The next one is fetched as several runs side by side, of up to a page each.

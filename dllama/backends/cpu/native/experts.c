@@ -108,8 +108,7 @@ static Status add_results(Machine *machine, Job *job) {
 
 Status run_experts(Machine *machine, const Op *op, const Step *step) {
     size_t visits = step->rows * op->experts.active, counts = 2 * visits + step->rows + op->experts.held;
-    Job job = {.kernels = machine->kernels, .op = op, .step = step, .outbox = op->sends ? step->outbox : NULL};
-    if (job.outbox && job.outbox->width != op->dst.width) return BAD_INDEX;
+    Job job = {.kernels = machine->kernels, .op = op, .step = step, .outbox = outbox_of(op, step)};
     job.batches = reserve(machine, SCHEDULE, visits * (sizeof(Batch) + sizeof(float)) + counts * sizeof(int32_t));
     if (!job.batches) return OUT_OF_MEMORY;
     job.weights = (float *)(job.batches + visits);

@@ -59,6 +59,8 @@ INLINE float *row_in(const Step *step, Columns columns, size_t row) {
     return step->buffers[columns.buffer] + row * columns.stride + columns.start;
 }
 
+INLINE const Outbox *outbox_of(const Op *op, const Step *step) { return op->sends ? step->outbox : NULL; }
+
 // Runs an op and its companions.
 typedef Status Runner(Machine *machine, const Op *op, const Step *step);
 Runner run_matmuls, run_head_matmul, run_attention, run_route, run_experts, run_by_rows, run_convolve,

@@ -28,6 +28,18 @@ INLINE void prefetch_run(uintptr_t address, bool fanned) {
     else __builtin_prefetch((const void *)address, 0, 2);
 }
 
+// The first lines of several runs, which are fetched side by side.
+typedef struct {
+    uintptr_t first;
+    size_t gap;
+    int count;
+} Lines;
+
+INLINE void fetch_lines(Lines lines, size_t offset) {
+    _Pragma("GCC unroll 1") for (int line = 0; line < lines.count; line++)
+        prefetch_run(lines.first + line * lines.gap + offset, false);
+}
+
 // For a reader that takes rows one after another, and is about to start this one.
 INLINE void prefetch_past_row(const float *row, int width, bool fanned) {
     for (size_t at = 0; at < width * sizeof(float); at += CACHE_LINE)

@@ -407,8 +407,6 @@ Status run_matmuls(Machine *machine, const Op *first, const Step *step) {
     Product products[MAX_TOGETHER];
     for (const Op *op = first; op <= first + first->companions; op++) {
         const MatMul *m = &op->matmul;
-        const Outbox *outbox = op->sends ? step->outbox : NULL;
-        if (outbox && outbox->width != op->dst.width) return BAD_INDEX;
         products[op - first] = (Product){
             .parts = m->parts,
             .part_count = m->part_count,
@@ -421,7 +419,7 @@ Status run_matmuls(Machine *machine, const Op *first, const Step *step) {
             .dst_stride = op->dst.stride,
             .accumulate = m->accumulate,
             .next = m->hands_over ? op[1].matmul.parts : NULL,
-            .outbox = outbox,
+            .outbox = outbox_of(op, step),
         };
     }
     if (!first->companions && !step->exact && is_thin(products)) return multiply_thin(machine, products);

@@ -48,6 +48,8 @@ static Runner *const RUNNERS[OP_KIND_COUNT] = {
 
 static Status run_ops(Machine *machine, Op *ops, int count, Step step) {
     for (Op *op = ops; op < ops + count && step.rows; op += 1 + op->companions) {
+        const Op *last = op + op->companions; // no earlier one sends
+        if (outbox_of(last, &step) && step.outbox->width != last->dst.width) return BAD_INDEX;
         double start = step.timed ? seconds_now() : 0;
         Status status = RUNNERS[op->kind](machine, op, &step);
         if (status != OK) return status;

@@ -49,18 +49,6 @@ static Widen *const WIDEN[FORMAT_LIMIT] = {EACH_QUANTIZED_FORMAT(ENTRY)};
 #undef DEFINE
 #undef ENTRY
 
-// The lines to prefetch for a run's first slice. Each later slice takes them from further on.
-typedef struct {
-    uintptr_t first;
-    size_t gap;
-    int count;
-} Lines;
-
-INLINE void fetch_lines(Lines lines, size_t offset) {
-    _Pragma("GCC unroll 1") for (int line = 0; line < lines.count; line++)
-        prefetch_run(lines.first + line * lines.gap + offset, false);
-}
-
 INLINE Lines take_lines(Lines *lines, int count) {
     Lines taken = {lines->first, lines->gap, count};
     lines->first += count * lines->gap;
