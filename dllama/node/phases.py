@@ -214,7 +214,8 @@ class StepLoop:
         if not self._host:
             return {}
         own = slice(rows.start + strip.start, rows.start + strip.stop)
-        host = self._host.bind(own, {name: values[strip] for name, values in buffers.items()})
+        own_buffers = {name: values[strip] for name, values in buffers.items()}
+        host = self._host.bind(own, own_buffers, alone=True)
         routings = {}
         for index, pair in enumerate(pairwise(phase.all_reduce for phase in phases)):
             match pair:

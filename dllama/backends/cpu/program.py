@@ -133,17 +133,22 @@ class CpuProgram:
         check(core().dl_run(self.threads.machine, native.ops, len(native.ops), step))
 
     def bind(
-        self, rows: slice, buffers: Mapping[str, Floats], outbox: Outbox | None = None
+        self,
+        rows: slice,
+        buffers: Mapping[str, Floats],
+        outbox: Outbox | None = None,
+        alone: bool = False,
     ) -> Bound:
         """Its segments then run in place on the caller's buffers.
 
         With an outbox, the output goes there, and perhaps not to its buffer. This is `submit` with
         little Python: the weights have swept it out of the caches, so it costs several times more.
+        A node that routes these rows `alone` has nobody to agree with, and does so faster.
         """
         resources, segments = self._resources, self._segments
         first, stop, _ = rows.indices(self._step.all_rows)
         step = new("Step *", self._step[0])
-        step.first_row, step.rows = first, stop - first
+        step.first_row, step.rows, step.alone = first, stop - first, alone
         step.positions += first
         step.sequences += first
         step.buffers = addresses = self._addresses_with(buffers, step.rows)

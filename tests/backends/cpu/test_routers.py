@@ -50,6 +50,22 @@ def test_routes_keep_their_bits(isa, exact, rows):
         assert np.array_equal(narrow, run(program, x))
 
 
+@pytest.mark.parametrize("isa", supported_kernels())
+def test_rows_that_one_node_routes_alone_get_the_usual_product(isa):
+    def routes(exact, alone):
+        s = Sketch()
+        (graph, _), x = routing(s, bf16_values(s), exact), s.input(23, WIDTH)
+        buffers = {"x": x, "y": np.zeros((len(x), 8), np.float32)}
+        with closing(s.load(CpuProgram(graph, 2, isa))) as program:
+            program.begin(make_step({0: (0, len(x))}))
+            program.bind(slice(None), buffers, alone=alone)(0)
+        return buffers["y"]
+
+    usual = routes(exact=False, alone=False)
+    assert np.array_equal(routes(exact=True, alone=True), usual)
+    assert not np.array_equal(routes(exact=True, alone=False), usual)
+
+
 @pytest.mark.parametrize("expert", [0, EXPERTS - 1])
 def test_one_finer_value_in_any_piece_keeps_it_wide(expert):
     s = Sketch()

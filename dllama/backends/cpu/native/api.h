@@ -271,6 +271,7 @@ typedef struct {
     float *log_sums;    // [wanted]
     bool timed;
     bool exact; // it gives the same bits with any instruction set
+    bool alone; // no other node routes these rows, so an exact Route need not be
 } Step;
 
 // The sum of the parts goes to total, or else is packed.

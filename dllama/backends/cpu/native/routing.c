@@ -114,7 +114,7 @@ Status run_route(Machine *machine, const Op *op, const Step *step) {
     router.bias = route->bias;
     const Product product = {
         .parts = &router, .part_count = 1, .src = row_in(step, op->src, 0), .norm = route->norm,
-        .rows = step->rows, .dst = logits, .dst_stride = route->router->rows, .exact = route->exact};
+        .rows = step->rows, .dst = logits, .dst_stride = route->router->rows, .exact = route->exact && !step->alone};
     Status status = routes_thinly(step->rows) ? multiply_thin(machine, &product) : multiply(machine, &product, 1);
     if (status == OK) pool_run(machine->pool, choose_experts, &(Job){machine, op, step, logits}, step->rows);
     return status;
