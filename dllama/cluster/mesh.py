@@ -23,12 +23,13 @@ from dllama.cluster.messages import (
     Sum,
     encode,
 )
-from dllama.cluster.sockets import Connection, Pause, Raw, give_way
+from dllama.cluster.sockets import Connection, Crowding, Pause, Raw, give_way
 from dllama.plan.survey import Link
 
 M = TypeVar("M", bound=Message)
 TICK_MS = 100
 _MAX_QUEUED = 512  # from one node: a pipeline's depth, or the pieces of two strips
+_AWAKE_SECONDS = 0.05  # of the wait for a sum
 _PINGS = 7
 _PROBE_PIECES, _PIECE_BYTES = 10, 100_000  # one is copied while another travels
 
@@ -100,10 +101,9 @@ class Mesh(ABC):
         sums: list[Packed] = []
         for rank in ranks:
             inbox = self._inboxes[rank]
-            while not inbox and self._take_in_soon(rank, pause):
-                pass
             while not inbox:
-                self.pump()
+                if not self._take_in_soon(rank, pause):
+                    self._await_straggler(rank, pause)
             message = inbox.popleft()
             if type(message) is not Sum:
                 raise self.blame(rank, f"{type(message).__name__} came where Sum was due")
@@ -147,6 +147,14 @@ class Mesh(ABC):
             if socket in self._poller:
                 self._poller.unregister(socket)
         connection.close(linger_ms)
+
+    def _await_straggler(self, rank: int, pause: Pause) -> None:
+        """A core that sleeps may be woken beside a busy one, where it computes far more slowly."""
+        inbox, deadline = self._inboxes[rank], time.perf_counter() + _AWAKE_SECONDS
+        while not inbox and Crowding.until < time.perf_counter() < deadline:
+            self._take_in_soon(rank, pause)
+        while not inbox:
+            self.pump()
 
     def _deliver(self, rank: int, message: Message) -> None:
         inbox = self._inboxes[rank]

@@ -26,12 +26,13 @@ PARITY := tests/backends/test_ops.py tests/backends/test_op_variants.py tests/ba
 
 .PHONY: builds sanitize arm clang max cortex-a76 cortex-a72
 
-builds: $(addprefix $(BUILD)/,sanitize/library.so sanitize/slow_core sanitize/courses arm/library.so arm/relay)
+builds: $(addprefix $(BUILD)/,sanitize/library.so sanitize/slow_core sanitize/wakefulness sanitize/courses arm/library.so arm/relay)
 # The interpreter leaks by design. Output is not captured, or a report would die with the process.
 # A sanitizer sees AMX's accesses only in the stand-in, and avx-vnni is avx2 but for large batches.
 # Fresh memory is filled with NaNs, so that reading what nothing wrote spoils a result every time.
-sanitize: $(addprefix $(BUILD)/sanitize/,library.so slow_core courses)
+sanitize: $(addprefix $(BUILD)/sanitize/,library.so slow_core wakefulness courses)
 	ASAN_OPTIONS=detect_leaks=0 $(BUILD)/sanitize/slow_core
+	ASAN_OPTIONS=detect_leaks=0 $(BUILD)/sanitize/wakefulness
 	ASAN_OPTIONS=detect_leaks=0 $(BUILD)/sanitize/courses
 	$(IN_ROOT) LIBRARY=$< ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=16777216 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
@@ -65,6 +66,9 @@ $(BUILD)/sanitize/plain_tiles.o: plain_tiles.c $(NATIVE)/isa/portable.c $(NATIVE
 
 $(BUILD)/sanitize/slow_core: slow_core.c $(BUILD)/sanitize/pool.o $(BUILD)/sanitize/system.o
 	@$(sanitize_CC) $(FLAGS) -I$(NATIVE) $^ -o $@
+
+$(BUILD)/sanitize/wakefulness: wakefulness.c $(NATIVE)/pool.c $(BUILD)/sanitize/system.o
+	@$(sanitize_CC) $(FLAGS) -I$(NATIVE) $< $(BUILD)/sanitize/system.o -o $@
 
 $(BUILD)/sanitize/courses: courses.c $(HEADERS) Makefile
 	@mkdir -p $(@D)

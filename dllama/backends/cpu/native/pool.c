@@ -27,6 +27,7 @@ struct Pool {
     _Alignas(APART) atomic_int sleepers;
     atomic_bool closing;
     Monitor *monitor;
+    _Alignas(APART) _Atomic double wanted_at;
     Worker workers[];
 };
 
@@ -78,6 +79,13 @@ static bool is_idle(Worker *worker) {
     return is_empty(atomic_load(&worker->range)) && !atomic_load(&worker->pool->closing);
 }
 
+static bool may_sleep(const Pool *pool, const Wait *wait) {
+    return wait->waited >= YIELD_SECONDS &&
+           seconds_now() >= atomic_load_explicit(&pool->wanted_at, memory_order_relaxed) + YIELD_SECONDS;
+}
+
+void pool_keep_awake(Pool *pool) { atomic_store_explicit(&pool->wanted_at, seconds_now(), memory_order_relaxed); }
+
 static void *serve(void *argument) {
     Worker *worker = argument;
     Pool *pool = worker->pool;
@@ -86,7 +94,7 @@ static void *serve(void *argument) {
         for (Wait wait = {0}; is_idle(worker); relax(&wait)) {
             // Chores come while the host is at an all-reduce, for which ZeroMQ's thread needs a core.
             if (pool->chore(pool->owner, self)) wait.waited = SPIN_SECONDS;
-            if (wait.waited < YIELD_SECONDS) continue;
+            if (!may_sleep(pool, &wait)) continue;
             monitor_enter(pool->monitor);
             atomic_fetch_add(&pool->sleepers, 1);
             if (is_idle(worker)) monitor_sleep(pool->monitor);

@@ -104,6 +104,7 @@ void drop_first_upcoming(ThreadState *state) {
 
 void dl_read_ahead(Machine *machine, int descriptor) {
     double deadline = seconds_now() + MOMENT_SECONDS;
+    pool_keep_awake(machine->pool);
     do {
         yield_core(); // whoever makes it readable may need this very core
         if (is_readable(descriptor)) return;
