@@ -26,6 +26,8 @@ Round = Callable[[], None]
 _NO_SEGMENT = new("Call[]", 1)
 # From here on, fewer bytes are worth a second round of messages. A smaller sum fits one frame.
 _SCATTER_VALUES = 1 << 16
+# A virtual core that sleeps may be woken beside a busy sibling thread, which slows AMX severalfold.
+_AMX_AWAKE_SECONDS = 0.05
 
 
 class Exchange:
@@ -52,6 +54,7 @@ class Exchange:
             for width in spec.config.sum_widths
         }
         self._pause = threads.read_ahead if threads else give_way
+        mesh.awake_seconds = _AMX_AWAKE_SECONDS if threads and threads.kernels.name == "amx" else 0
         # All nodes send their rounds in one order, so that is the order in which to take them in.
         self._rounds: deque[Round] = deque()
         self._unfinished = 0

@@ -29,7 +29,6 @@ from dllama.plan.survey import Link
 M = TypeVar("M", bound=Message)
 TICK_MS = 100
 _MAX_QUEUED = 512  # from one node: a pipeline's depth, or the pieces of two strips
-_AWAKE_SECONDS = 0.05  # of the wait for a sum
 _PINGS = 7
 _PROBE_PIECES, _PIECE_BYTES = 10, 100_000  # one is copied while another travels
 
@@ -39,6 +38,7 @@ class Mesh(ABC):
         self.io_thread = io_thread
         self.connections: dict[int, Connection] = {}
         self.bytes_sent = self.bytes_received = 0
+        self.awake_seconds = 0.0  # how much longer than usual it spins for a sum
         self._inboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
         self._poller, self.guard = zmq.Poller(), Guard()
 
@@ -149,8 +149,7 @@ class Mesh(ABC):
         connection.close(linger_ms)
 
     def _await_straggler(self, rank: int, pause: Pause) -> None:
-        """A core that sleeps may be woken beside a busy one, where it computes far more slowly."""
-        inbox, deadline = self._inboxes[rank], time.perf_counter() + _AWAKE_SECONDS
+        inbox, deadline = self._inboxes[rank], time.perf_counter() + self.awake_seconds
         while not inbox and Crowding.until < time.perf_counter() < deadline:
             self._take_in_soon(rank, pause)
         while not inbox:

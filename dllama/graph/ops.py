@@ -249,7 +249,7 @@ class Route(_BetweenBuffers):
     norm: Norm | None
     active: int
     normalize: bool  # the kept weights sum to 1
-    exact: bool = False  # the same to the bit on every CPU, for nodes that must agree
+    exact: bool = False  # the same to the bit on every CPU, where several nodes route a row
     scoring: Scoring = "softmax"
     bias: str | None = None
     selection_bias: str | None = None  # is added to the scores to rank them, but not to weigh them

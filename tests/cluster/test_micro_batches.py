@@ -133,7 +133,8 @@ def rows_run(workers, monkeypatch, config, prompt):
     rows, run = ([], []), Bound.__call__
 
     def counting(bound, segment):
-        rows[not bound.step.outbox].append(bound.step.rows)
+        count = bound.step.rows
+        rows[not bound.step.outbox].append(f"{count} alone" if bound.step.alone else count)
         run(bound, segment)
 
     monkeypatch.setattr(Bound, "__call__", counting)
@@ -148,12 +149,14 @@ def test_only_the_wanted_rows_pass_the_last_feed_forward(workers, monkeypatch):
 
 
 def test_a_node_routes_only_its_strip_of_each_micro_batch(workers, monkeypatch):
-    assert rows_run(workers, monkeypatch, CONFIGS["experts"], 300) == ([150] * 6 + [1], [50, 50, 1])
+    expected = [150] * 6 + [1], ["50 alone", "50 alone", 1]
+    assert rows_run(workers, monkeypatch, CONFIGS["experts"], 300) == expected
 
 
 def test_a_fast_link_leaves_a_mixtures_step_whole(workers, monkeypatch):
     timed = []
     monkeypatch.setattr(decision, "uncut_rows", lambda *a: timed.extend(a[2]) or 512)
-    assert rows_run(workers, monkeypatch, CONFIGS["experts"], 300) == ([300] * 3 + [1], [100, 1])
+    expected = [300] * 3 + [1], ["100 alone", 1]
+    assert rows_run(workers, monkeypatch, CONFIGS["experts"], 300) == expected
     assert len(timed) == 3
     assert_same(workers, CONFIGS["experts"])

@@ -1,12 +1,16 @@
-"""A node that waits for a sum stays awake for a while, unless others need its core."""
+"""A node with AMX stays awake for a late sum, unless others need its core."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from dllama.backends.cpu.library import Kernels
 from dllama.cluster import mesh
+from dllama.cluster.exchange import Exchange
 from dllama.cluster.messages import SUM_HEADER, Sum
 from dllama.cluster.sockets import SPIN_SECONDS, Crowding, give_way
+from dllama.models.spec import ModelSpec
+from support.clusters import SMALL
 
 
 class LatePeer(mesh.Mesh):
@@ -17,6 +21,9 @@ class LatePeer(mesh.Mesh):
     def __init__(self, lateness):
         super().__init__(None)
         self.lateness, self.now, self.slept = lateness, 1.0, False
+
+    def courier(self, places, threads):
+        return None
 
     def pump(self, wait_ms=mesh.TICK_MS):
         self.slept = True
@@ -30,11 +37,19 @@ class LatePeer(mesh.Mesh):
 
 
 @pytest.mark.parametrize(
-    ("lateness", "crowded", "spun", "slept"),
-    [(0.03, False, 0.03, False), (9, False, 0.05, True), (0.03, True, 0, True)],
+    ("isa", "lateness", "crowded", "spun", "slept"),
+    [
+        ("amx", 0.03, False, 0.03, False),
+        ("amx", 9, False, 0.05, True),
+        ("amx", 0.03, True, 0, True),
+        ("neon-dot", 0.03, False, 0, True),
+        (None, 0.03, False, 0, True),
+    ],
 )
-def test_it_spins_before_it_sleeps(monkeypatch, lateness, crowded, spun, slept):
+def test_how_long_it_spins_before_it_sleeps(monkeypatch, isa, lateness, crowded, spun, slept):
     links = LatePeer(lateness)
+    threads = isa and SimpleNamespace(kernels=Kernels(isa, None), read_ahead=give_way)
+    Exchange(links, [0, 1], 0, ModelSpec(SMALL.config(), {}, 256, 512, "q80"), threads)
     monkeypatch.setattr(mesh, "time", SimpleNamespace(perf_counter=lambda: links.now))
     monkeypatch.setattr(Crowding, "until", 2 * crowded)
     assert links.receive_sums([1], len(SUM_HEADER), give_way) == [SUM_HEADER]

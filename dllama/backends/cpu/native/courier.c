@@ -60,7 +60,7 @@ static bool await(Courier *courier, Peer *peer, const Station *station) {
         if (now >= deadline) return false;
         yield_core();
         if ((courier->lost_slice = seconds_now() > now + courier->slice_seconds)) return false;
-        if (courier->machine) read_ahead(courier->machine, 0);
+        if (courier->machine) bide_time(courier->machine);
     }
     return true;
 }

@@ -67,6 +67,8 @@ Runner run_matmuls, run_head_matmul, run_attention, run_route, run_experts, run_
     run_scan, run_rated_scan, run_scalar_scan, select_candidates, plan_read_ahead, run_read_streams,
     run_write_streams, run_turn, run_summarize, run_select;
 Chore read_ahead;
+// One turn of the calling thread's wait for its peers: it reads ahead, and keeps the other threads awake.
+void bide_time(Machine *machine);
 // For a thread that now starts on it. In idle moments it goes on fetching the next.
 void drop_first_upcoming(ThreadState *state);
 

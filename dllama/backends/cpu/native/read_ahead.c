@@ -102,12 +102,16 @@ void drop_first_upcoming(ThreadState *state) {
     STORE(upcoming->stop, 0);
 }
 
+void bide_time(Machine *machine) {
+    pool_keep_awake(machine->pool);
+    read_ahead(machine, 0);
+}
+
 void dl_read_ahead(Machine *machine, int descriptor) {
     double deadline = seconds_now() + MOMENT_SECONDS;
-    pool_keep_awake(machine->pool);
     do {
         yield_core(); // whoever makes it readable may need this very core
         if (is_readable(descriptor)) return;
-        read_ahead(machine, 0);
+        bide_time(machine);
     } while (seconds_now() < deadline);
 }
